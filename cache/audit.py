@@ -1,0 +1,63 @@
+"""The cache's invariants, executable. Too slow for serving; tests run it after every step."""
+
+from collections import Counter
+
+from .index import NO_PAGE, Lease, PrefixCache
+from .pages import Shelf
+
+
+class AuditError(AssertionError):
+    pass
+
+
+def audit(cache: PrefixCache) -> None:
+    _require(cache.pages.pool_bytes <= cache.pages.budget, "the pools exceed the budget")
+    for shelf in cache.pages.shelves:
+        _audit_shelf(cache, shelf)
+        for lease in cache.leases:
+            _audit_table(lease, shelf)
+
+
+def _audit_shelf(cache: PrefixCache, shelf: Shelf) -> None:
+    held = Counter(
+        page for lease in cache.leases for page in lease.tables[shelf.number] if page != NO_PAGE
+    )
+    _require(dict(held) == shelf.holders, "holder counts differ from the page tables")
+    _require(
+        {page: name for name, page in shelf.page_named.items()} == shelf.name_of
+        and len(shelf.page_named) == len(shelf.name_of),
+        "names and pages do not pair up",
+    )
+    cold = [shelf.page_named.get(name, NO_PAGE) for on, name in cache.pages.cold if on is shelf]
+    _require(
+        sorted([*held, *cold, *shelf.free]) == list(range(shelf.capacity)),
+        "a page is not exactly one of held, cold and free",
+    )
+    _require(shelf.name_of.keys().isdisjoint(shelf.free), "a free page has a name")
+    _require(
+        all(page in shelf.name_of for page, count in held.items() if count > 1),
+        "an unfinished page is shared",
+    )
+
+
+def _audit_table(lease: Lease, shelf: Shelf) -> None:
+    group, table = shelf.group, lease.tables[shelf.number]
+    _require(lease.anchor <= lease.committed <= lease.reserved, "positions are out of order")
+    needed = {*group.pages_to_resume(lease.committed), *group.pages_to_resume(lease.anchor)}
+    held = {place for place, page in enumerate(table) if page != NO_PAGE}
+    _require(needed <= held, "a lease lacks a page that it needs")
+    reserved = range(lease.committed // group.page_tokens, -(-lease.reserved // group.page_tokens))
+    _require(held <= needed.union(reserved), "a lease holds a page that it does not need")
+    for place in held:
+        end = (place + 1) * group.page_tokens
+        name = shelf.name_of.get(table[place])
+        if name is None:
+            _require(not group.keeps_history or end > lease.committed, "a full page has no name")
+        else:
+            _require(end <= lease.committed, "an uncommitted page has a name")
+            _require(name == lease.chain.digest(end), "a page is named for other tokens")
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise AuditError(fault)

@@ -1,0 +1,226 @@
+"""Which pages each sequence holds, and which prefixes can be resumed.
+
+- A lease holds the pages it needs to go on from `committed`, those to resume at `anchor`, and
+  those reserved for steps not yet committed. `close` is its one release point.
+- `commit` is the only way that computed state advances, and only committed pages get names.
+- A named page is never written again, so sharing needs no copy.
+- Pages that keep history are named as they fill. Window pages and fixed state are named only at
+  checkpoints, since keeping all of them would cost more than the history does.
+"""
+
+from array import array
+from collections.abc import Iterator
+
+from .chain import TokenChain
+from .layout import Layout
+from .pages import Pages, Resize, Shelf
+
+NO_PAGE = -1
+CHECKPOINT_INTERVAL = 4096
+
+
+class Lease:
+    """One sequence's hold on the cache. Only `PrefixCache` changes it."""
+
+    def __init__(self, chain: TokenChain, groups: int, checkpoints: set[int]) -> None:
+        self.chain = chain
+        self.checkpoints = checkpoints
+        self.committed = 0
+        self.reserved = 0
+        self.anchor = 0  # The last boundary, if state for it exists; else 0.
+        self.tables = tuple(array("i") for _ in range(groups))
+        self.first_held = [0] * groups  # Each table is empty before this place.
+
+
+class PrefixCache:
+    def __init__(self, layout: Layout, budget: int) -> None:
+        self.layout = layout
+        self.pages = Pages(layout, budget)
+        self.leases: set[Lease] = set()
+        self._resizes: list[Resize] = []
+
+    def open(self, chain: TokenChain, checkpoints: set[int]) -> Lease:
+        """Start a lease. Its owner may add boundaries to `checkpoints` at any time."""
+        lease = Lease(chain, len(self.layout.groups), checkpoints)
+        self.leases.add(lease)
+        return lease
+
+    def close(self, lease: Lease) -> None:
+        """Release everything, leaving behind what a later request can resume from."""
+        self.leases.remove(lease)
+        self._publish_checkpoint(lease, lease.anchor)
+        held = [
+            (place * shelf.group.page_tokens, shelf, table[place])
+            for shelf, table in self._tables(lease)
+            for place in range(lease.first_held[shelf.number], len(table))
+            if table[place] != NO_PAGE
+        ]
+        # The deepest go cold first and so are evicted first: a tail is useless without its head.
+        for _, shelf, page in sorted(held, key=lambda entry: -entry[0]):
+            self.pages.release(shelf, page)
+
+    def deepest_hit(self, chain: TokenChain, limit: int, known: int = 0) -> int:
+        """The deepest boundary in `known` to `limit` where every group can resume, or `known`."""
+        deepest = self._known_history(chain, limit, known)
+        others = [shelf for shelf in self.pages.shelves if not shelf.group.keeps_history]
+        for boundary in range(deepest, known, -self.layout.alignment):
+            if all(
+                _name(chain, shelf, place) in shelf.page_named
+                for shelf in others
+                for place in reversed(shelf.group.pages_to_resume(boundary))
+            ):
+                return boundary
+        return known
+
+    def skip_ahead(self, lease: Lease, limit: int) -> None:
+        """Move a lease with no step under way to the deepest hit within `limit` tokens."""
+        assert lease.reserved == lease.committed
+        hit = self.deepest_hit(lease.chain, limit, lease.committed)
+        if self.layout.needs_checkpoints and any(g.keeps_history for g in self.layout.groups):
+            # Two prompts part here, so a third may well do the same.
+            lease.checkpoints.add(self._known_history(lease.chain, limit, hit))
+        if hit == lease.committed:
+            return
+        for shelf, table in self._tables(lease):
+            needed = shelf.group.pages_to_resume(hit)
+            _extend(table, needed.stop)
+            for place in needed:
+                own, table[place] = (
+                    table[place],
+                    self.pages.hold(shelf, _name(lease.chain, shelf, place)),
+                )
+                if own != NO_PAGE:
+                    self.pages.release(shelf, own)
+        lease.committed = lease.reserved = lease.anchor = hit
+        self._release_passed(lease)
+
+    def next_shareable(self, lease: Lease) -> int:
+        """The next position at which others could resume from this lease's work."""
+        if not self.layout.needs_checkpoints:
+            return self.layout.boundary_before(lease.committed) + self.layout.alignment
+        periodic = lease.committed - lease.committed % self._interval + self._interval
+        return min([periodic, *(mark for mark in lease.checkpoints if mark > lease.committed)])
+
+    def reserve(self, lease: Lease, count: int) -> bool:
+        """Take the pages that one step over the next `count` tokens writes: all, or none."""
+        end = lease.reserved + count
+        missing = [
+            [
+                place
+                for place in shelf.group.pages_written(lease.reserved, end)
+                if place >= len(table) or table[place] == NO_PAGE
+            ]
+            for shelf, table in self._tables(lease)
+        ]
+        if any(missing):
+            resizes = self.pages.make_room([len(places) for places in missing])
+            if resizes is None:
+                return False
+            self._follow(resizes)
+            for (shelf, table), places in zip(self._tables(lease), missing, strict=True):
+                for place in places:
+                    _extend(table, place + 1)
+                    table[place] = self.pages.take(shelf)
+        lease.reserved = end
+        return True
+
+    def commit(self, lease: Lease, count: int) -> None:
+        """Record that a step has computed the next `count` tokens."""
+        start, end = lease.committed, lease.committed + count
+        assert end <= lease.reserved
+        lease.committed = end
+        for shelf in self.pages.shelves:
+            if shelf.group.keeps_history:
+                size = shelf.group.page_tokens
+                self._publish(lease, shelf, range(start // size, end // size))
+        if not self.layout.needs_checkpoints:
+            return
+        boundary = self.layout.boundary_before(end)
+        if boundary == end or not self.layout.has_fixed_state:
+            lease.anchor = boundary
+        elif boundary != lease.anchor:
+            lease.anchor = 0  # The step ran past the boundary, so no snapshot of it exists.
+        if end in lease.checkpoints or end % self._interval == 0:
+            self._publish_checkpoint(lease, end)
+        self._release_passed(lease)
+
+    def bytes_to_reach(self, lease: Lease, tokens: int) -> int:
+        """How much more the lease may come to hold on its way to `tokens`."""
+        held = sum(
+            len(group.pages_to_resume(lease.reserved)) * group.page_bytes
+            for group in self.layout.groups
+        )
+        return max(0, self.layout.peak_bytes(tokens) - held)
+
+    def bytes_to_open(self, chain: TokenChain, hit: int, tokens: int) -> int:
+        """The same for a lease not yet open. Pages that others hold already cost nothing."""
+        shared = sum(
+            shelf.group.page_bytes
+            for shelf in self.pages.shelves
+            if shelf.group.keeps_history
+            for place in shelf.group.pages_to_resume(hit)
+            if shelf.page_named[_name(chain, shelf, place)] in shelf.holders
+        )
+        return self.layout.peak_bytes(tokens) - shared
+
+    def trim(self) -> None:
+        self._follow(self.pages.trim())
+
+    def take_resizes(self) -> list[Resize]:
+        """What the storage must do, in order, before it uses the current page tables."""
+        resizes, self._resizes = self._resizes, []
+        return resizes
+
+    @property
+    def _interval(self) -> int:
+        return max(self.layout.boundary_before(CHECKPOINT_INTERVAL), self.layout.alignment)
+
+    def _tables(self, lease: Lease) -> "Iterator[tuple[Shelf, array[int]]]":
+        return zip(self.pages.shelves, lease.tables, strict=True)
+
+    def _known_history(self, chain: TokenChain, limit: int, known: int) -> int:
+        """The deepest boundary within `limit` for the groups that keep history."""
+        for shelf in self.pages.shelves:
+            if shelf.group.keeps_history:
+                size = shelf.group.page_tokens
+                place = known // size
+                while place < limit // size and _name(chain, shelf, place) in shelf.page_named:
+                    place += 1
+                limit = min(limit, place * size)
+        return self.layout.boundary_before(limit)
+
+    def _publish(self, lease: Lease, shelf: Shelf, places: range) -> None:
+        table = lease.tables[shelf.number]
+        for place in places:
+            table[place] = self.pages.publish(shelf, table[place], _name(lease.chain, shelf, place))
+
+    def _publish_checkpoint(self, lease: Lease, boundary: int) -> None:
+        for shelf in self.pages.shelves:
+            if not shelf.group.keeps_history:
+                self._publish(lease, shelf, shelf.group.pages_to_resume(boundary))
+
+    def _release_passed(self, lease: Lease) -> None:
+        for shelf, table in self._tables(lease):
+            needed = shelf.group.pages_to_resume(lease.committed)
+            anchored = shelf.group.pages_to_resume(lease.anchor)
+            for place in range(lease.first_held[shelf.number], needed.start):
+                if table[place] != NO_PAGE and place not in anchored:
+                    self.pages.release(shelf, table[place])
+                    table[place] = NO_PAGE
+            lease.first_held[shelf.number] = (anchored or needed).start
+
+    def _follow(self, resizes: list[Resize]) -> None:
+        self._resizes += resizes
+        for resize in resizes:
+            if resize.moves:
+                for lease in self.leases:
+                    table = lease.tables[resize.group]
+                    table[:] = array("i", (resize.moves.get(page, page) for page in table))
+
+
+def _name(chain: TokenChain, shelf: Shelf, place: int) -> bytes:
+    return chain.digest((place + 1) * shelf.group.page_tokens)
+
+
+def _extend(table: "array[int]", length: int) -> None:
+    table.extend([NO_PAGE] * (length - len(table)))

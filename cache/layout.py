@@ -1,0 +1,141 @@
+"""The state that layers declare, and how it is cut into pages."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+BLOCK_TOKENS = 16
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+
+@dataclass(frozen=True)
+class PagedRows:
+    """One row for every `tokens_per_row` tokens. A token sees `window` tokens, itself included."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    window: int | None = None
+    tokens_per_row: int = 1
+
+
+@dataclass(frozen=True)
+class FixedState:
+    """One array that sums up all tokens so far, such as a recurrent matrix."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Alias:
+    """No storage: the layer reads the state declared at index `source`."""
+
+    source: int
+
+
+State = PagedRows | FixedState | Alias
+
+
+@dataclass(frozen=True)
+class Group:
+    """States with equal declarations. One page number names a page in each of them.
+
+    Fixed state is paged too: a step reads the page of the token before its first and writes the
+    page of its last. So a page that a step ended on the edge of is a snapshot, with no copy.
+    """
+
+    state: PagedRows | FixedState
+    members: tuple[int, ...]
+
+    @cached_property
+    def page_tokens(self) -> int:
+        if isinstance(self.state, FixedState):
+            return BLOCK_TOKENS
+        return math.lcm(BLOCK_TOKENS, self.state.tokens_per_row)
+
+    @cached_property
+    def page_shape(self) -> tuple[int, ...]:
+        """The shape of one member's page."""
+        if isinstance(self.state, FixedState):
+            return self.state.shape
+        return (self.page_tokens // self.state.tokens_per_row, *self.state.shape)
+
+    @cached_property
+    def page_bytes(self) -> int:
+        return math.prod(self.page_shape) * ITEM_BYTES[self.state.dtype] * len(self.members)
+
+    @cached_property
+    def window(self) -> int | None:
+        return self.state.window if isinstance(self.state, PagedRows) else None
+
+    @cached_property
+    def keeps_history(self) -> bool:
+        """Whether every page stays, so that a sequence can resume at any page boundary."""
+        return isinstance(self.state, PagedRows) and self.window is None
+
+    def first_visible(self, position: int) -> int:
+        """The earliest token whose row the token at `position` reads."""
+        return 0 if self.window is None else max(0, position - self.window + 1)
+
+    def pages_to_resume(self, position: int) -> range:
+        """The places in a page table that must be filled to go on after `position` tokens."""
+        stop = self._pages_covering(position)
+        if isinstance(self.state, FixedState):
+            return range(max(0, stop - 1), stop)
+        return range(self.first_visible(position) // self.page_tokens, stop)
+
+    def pages_written(self, start: int, end: int) -> range:
+        """The places in a page table that computing tokens `start` to `end` writes."""
+        stop = self._pages_covering(end)
+        if isinstance(self.state, FixedState):
+            return range(stop - 1, stop)
+        return range(start // self.page_tokens, stop)
+
+    def peak_pages(self, tokens: int, alignment: int) -> int:
+        """The most pages held at once on the way to `tokens`, when taking the smallest steps."""
+        pages = self._pages_covering(tokens)
+        if isinstance(self.state, FixedState):
+            return min(pages, 3)  # The last boundary's, the one read and the one written.
+        if self.window is None:
+            return pages
+        return min(pages, self._pages_covering(self.window + alignment) + 1)
+
+    def _pages_covering(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+
+class Layout:
+    """A model's states, sorted into groups."""
+
+    def __init__(self, states: Sequence[State]) -> None:
+        members: dict[PagedRows | FixedState, list[int]] = {}
+        for index, state in enumerate(states):
+            if not isinstance(state, Alias):
+                members.setdefault(state, []).append(index)
+        self.groups = tuple(Group(state, tuple(indexes)) for state, indexes in members.items())
+        # For each state: the state whose storage it uses, and the number of that one's group.
+        self.owners = tuple(
+            state.source if isinstance(state, Alias) else index
+            for index, state in enumerate(states)
+        )
+        numbers = {member: n for n, group in enumerate(self.groups) for member in group.members}
+        self.group_numbers = tuple(numbers[owner] for owner in self.owners)
+        # A boundary is a multiple of this: a position where a page of every group ends.
+        self.alignment = math.lcm(*(group.page_tokens for group in self.groups))
+        self.needs_checkpoints = not all(group.keeps_history for group in self.groups)
+        self.has_fixed_state = any(isinstance(state, FixedState) for state in members)
+
+    def boundary_before(self, position: int) -> int:
+        """The last boundary at or before `position`."""
+        return position - position % self.alignment
+
+    def peak_bytes(self, tokens: int) -> int:
+        return sum(
+            group.peak_pages(tokens, self.alignment) * group.page_bytes for group in self.groups
+        )
+
+    def longest_context(self, budget: int, at_most: int) -> int:
+        """The most tokens that one sequence can reach within `budget` bytes."""
+        return bisect_right(range(1, at_most + 1), budget, key=self.peak_bytes)

@@ -1,0 +1,169 @@
+"""Page numbers under one byte budget.
+
+Every page below its group's capacity is in exactly one condition:
+- held: at least one lease counts it;
+- cold: nobody holds it, but it has a name and may be found again or evicted;
+- free.
+The groups' capacities together never exceed the budget.
+"""
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from .layout import Group, Layout
+
+# Pools change size by at least this share of the budget, since each change copies them.
+_SMALLEST_RESIZE = 1 / 32
+
+
+class Resize(Struct, frozen=True):
+    """An order to the storage: copy pages as `moves` says (from: to), then take this capacity."""
+
+    group: int
+    capacity: int
+    moves: dict[int, int]
+
+
+class Shelf:
+    """One group's pages."""
+
+    def __init__(self, number: int, group: Group) -> None:
+        self.number = number
+        self.group = group
+        self.capacity = 0
+        self.free: list[int] = []  # A heap: low numbers go first, so shrinking moves few pages.
+        self.holders: dict[int, int] = {}
+        self.page_named: dict[bytes, int] = {}
+        self.name_of: dict[int, bytes] = {}
+
+    @property
+    def occupied(self) -> int:
+        return self.capacity - len(self.free)
+
+    def resize(self, capacity: int) -> Resize:
+        self.free = sorted(page for page in self.free if page < capacity)
+        self.free += range(self.capacity, capacity)
+        stranded = (
+            page
+            for page in range(capacity, self.capacity)
+            if page in self.holders or page in self.name_of
+        )
+        moves = {page: heapq.heappop(self.free) for page in stranded}
+        for old, new in moves.items():
+            if old in self.holders:
+                self.holders[new] = self.holders.pop(old)
+            if old in self.name_of:
+                name = self.name_of[new] = self.name_of.pop(old)
+                self.page_named[name] = new
+        self.capacity = capacity
+        return Resize(self.number, capacity, moves)
+
+
+class Pages:
+    def __init__(self, layout: Layout, budget: int) -> None:
+        self.budget = budget
+        self.shelves = tuple(Shelf(number, group) for number, group in enumerate(layout.groups))
+        self.cold: OrderedDict[tuple[Shelf, bytes], None] = OrderedDict()  # Oldest first.
+
+    @property
+    def held_count(self) -> int:
+        return sum(len(shelf.holders) for shelf in self.shelves)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._bytes([len(shelf.holders) for shelf in self.shelves])
+
+    @property
+    def pool_bytes(self) -> int:
+        return self._bytes([shelf.capacity for shelf in self.shelves])
+
+    def take(self, shelf: Shelf) -> int:
+        """Hold a free page. `make_room` has provided it."""
+        page = heapq.heappop(shelf.free)
+        shelf.holders[page] = 1
+        return page
+
+    def hold(self, shelf: Shelf, name: bytes) -> int:
+        page = shelf.page_named[name]
+        self.cold.pop((shelf, name), None)
+        shelf.holders[page] = shelf.holders.get(page, 0) + 1
+        return page
+
+    def release(self, shelf: Shelf, page: int) -> None:
+        shelf.holders[page] -= 1
+        if shelf.holders[page]:
+            return
+        del shelf.holders[page]
+        if page in shelf.name_of:
+            self.cold[shelf, shelf.name_of[page]] = None
+        else:
+            heapq.heappush(shelf.free, page)
+
+    def publish(self, shelf: Shelf, page: int, name: bytes) -> int:
+        """Name a finished page. If the name is taken, the caller now holds that twin instead."""
+        if name not in shelf.page_named:
+            shelf.page_named[name] = page
+            shelf.name_of[page] = name
+            return page
+        twin = self.hold(shelf, name)
+        self.release(shelf, page)
+        return twin
+
+    def make_room(self, needs: Sequence[int]) -> list[Resize] | None:
+        """Provide `needs[n]` free pages on shelf n, or change nothing and return None."""
+        if self.held_bytes + self._bytes(needs) > self.budget:
+            return None
+        wanted = list(zip(self.shelves, needs, strict=True))
+        while any(len(shelf.free) < need for shelf, need in wanted):
+            floors = [shelf.occupied + need for shelf, need in wanted]
+            spare = self.budget - self._bytes(floors)
+            if spare >= self.budget * _SMALLEST_RESIZE or not self.cold:
+                return self._resize(self._capacities_above(floors))
+            self._evict_oldest()
+        return []
+
+    def trim(self) -> list[Resize]:
+        """Give back the free part of the pools. Cold pages stay."""
+        return self._resize([shelf.occupied for shelf in self.shelves])
+
+    def forget_cold(self) -> None:
+        while self.cold:
+            self._evict_oldest()
+
+    def _evict_oldest(self) -> None:
+        (shelf, name), _ = self.cold.popitem(last=False)
+        page = shelf.page_named.pop(name)
+        del shelf.name_of[page]
+        heapq.heappush(shelf.free, page)
+
+    def _capacities_above(self, floors: list[int]) -> list[int]:
+        step = int(self.budget * _SMALLEST_RESIZE)
+        grown = [
+            shelf.capacity
+            if shelf.capacity >= floor
+            else max(floor, 2 * shelf.capacity, step // shelf.group.page_bytes)
+            for shelf, floor in zip(self.shelves, floors, strict=True)
+        ]
+        if self._bytes(grown) <= self.budget * (1 - _SMALLEST_RESIZE):
+            return grown
+        # Growth ends here, so share out the whole budget in proportion to use.
+        return [floor * self.budget // self._bytes(floors) for floor in floors]
+
+    def _resize(self, capacities: list[int]) -> list[Resize]:
+        changes = [
+            (shelf, capacity)
+            for shelf, capacity in zip(self.shelves, capacities, strict=True)
+            if capacity != shelf.capacity
+        ]
+        # Shrink first, so that the storage too stays within the budget.
+        changes.sort(key=lambda change: change[1] > change[0].capacity)
+        return [shelf.resize(capacity) for shelf, capacity in changes]
+
+    def _bytes(self, counts: Sequence[int]) -> int:
+        return sum(
+            count * shelf.group.page_bytes
+            for shelf, count in zip(self.shelves, counts, strict=True)
+        )

@@ -1,0 +1,1 @@
+"""The trio process: command line, settings, HTTP APIs and chat text. It never imports MLX."""

@@ -1,0 +1,1 @@
+"""Running treadle as a system service."""

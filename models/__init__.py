@@ -1,0 +1,1 @@
+"""Architectures, checkpoint loading, kernels and sampling."""

@@ -1,0 +1,1 @@
+"""What runs next, and the worker process that runs it."""
