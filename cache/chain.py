@@ -29,7 +29,8 @@ class TokenChain:
     def digest(self, position: int) -> bytes:
         """The name of the first `position` tokens, which must be whole blocks."""
         blocks, rest = divmod(position, BLOCK_TOKENS)
-        assert rest == 0 and position <= len(self.tokens)
+        assert rest == 0
+        assert position <= len(self.tokens)
         digests = self._digests
         while len(digests) <= blocks:
             end = len(digests) * BLOCK_TOKENS

@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+from .arrays import evaluate
 from .layout import Group, Layout
 from .pages import Resize
 
@@ -12,7 +13,7 @@ class Pools:
         self.arrays = {
             member: _blank(group, 1) for group in layout.groups for member in group.members
         }
-        mx.eval(self.arrays)
+        evaluate(self.arrays)
 
     def resize(self, order: Resize) -> None:
         """Carry out `order`, one array at a time so that the extra memory is one layer's."""
@@ -28,7 +29,7 @@ class Pools:
                 pool = mx.concatenate([pool, _blank(group, capacity - pool.shape[0])])
             else:
                 pool = pool[mx.array(sources)]  # A slice would keep the whole buffer alive.
-            mx.eval(pool)
+            evaluate(pool)
             self.arrays[member] = pool
             mx.clear_cache()
 

@@ -1,0 +1,1 @@
+"""Reading checkpoints. Only `weights` imports MLX."""

@@ -1,0 +1,77 @@
+"""A checkpoint's files, checked before any weight is read."""
+
+import json
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import msgspec
+from safetensors import SafetensorError, safe_open
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+
+class CheckpointError(Exception):
+    """The checkpoint cannot be served. The message is one line that says why."""
+
+
+def read_json(path: Path, *, required: bool = True) -> Json:
+    try:
+        # The standard parser, since transformers writes Infinity and NaN.
+        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        if required:
+            raise CheckpointError(f"{path.parent} has no {path.name}") from None
+        return {}
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} does not hold a JSON object")
+    return cast(Json, value)
+
+
+def parse(fields: object, into: type[T], source: str = "config.json") -> T:
+    """Typed settings from JSON fields. A null counts as absent."""
+    try:
+        given = msgspec.convert(fields, Json)
+        present = {key: value for key, value in given.items() if value is not None}
+        return msgspec.convert(present, into)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"{source}: {error}") from None
+
+
+class _ShardIndex(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files, each known to be whole."""
+    index = folder / "model.safetensors.index.json"
+    single = folder / "model.safetensors"
+    if single.exists():
+        files = [single]
+    elif index.exists():
+        names = parse(read_json(index), _ShardIndex, index.name).weight_map.values()
+        files = [folder / Path(name).name for name in sorted(set(names))]
+    else:
+        files = sorted(folder.glob("model*.safetensors"))
+    if not files:
+        raise CheckpointError(f"{folder} has no model.safetensors; no other format is read")
+    for file in files:
+        try:
+            safe_open(file, "numpy")
+        except FileNotFoundError:
+            raise CheckpointError(f"{file} is missing; download the model again") from None
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(f"{file} is truncated or damaged ({error})") from None
+    return files
+
+
+def identity(folder: Path) -> str:
+    """Changes whenever the config or a weight file does."""
+    digest = sha256((folder / "config.json").read_bytes())
+    for file in weight_files(folder):
+        status = file.stat()
+        digest.update(repr((str(file.resolve()), status.st_size, status.st_mtime_ns)).encode())
+    return digest.hexdigest()

@@ -1,0 +1,46 @@
+"""Llama and SmolLM; Mistral, which may slide; SmolLM3, which leaves RoPE out of some layers."""
+
+from ..checkpoint.folder import Json, parse
+from ..checkpoint.weights import Weights
+from ..layers.dense import AttentionStyle, Count, DenseConfig, DenseDecoder
+from ..layers.rope import Rope
+from ..model import Model
+
+
+class Config(DenseConfig, kw_only=True):
+    model_type: str
+    use_sliding_window: bool = False
+    no_rope_layers: list[int] | None = None  # Despite the name, 1 marks a layer with RoPE.
+    no_rope_layer_interval: Count = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.no_rope_layers and len(self.no_rope_layers) < self.num_hidden_layers:
+            raise ValueError("no_rope_layers does not have num_hidden_layers entries")
+
+    def rotates(self, layer: int) -> bool:
+        if self.model_type != "smollm3":
+            return True
+        if self.no_rope_layers:
+            return bool(self.no_rope_layers[layer])
+        return (layer + 1) % self.no_rope_layer_interval != 0
+
+    def slides(self, layer: int) -> bool:
+        return self.model_type == "mistral" or (self.use_sliding_window and not self.rotates(layer))
+
+
+def build(fields: Json, weights: Weights) -> Model:
+    is_smollm3 = fields["model_type"] == "smollm3"
+    config = parse({"tie_word_embeddings": is_smollm3} | fields, Config)
+    theta = 2e6 if is_smollm3 else 1e4
+    rope = Rope(fields, config.head_size, config.max_position_embeddings, theta)
+
+    def style_of(layer: int) -> AttentionStyle:
+        return AttentionStyle(
+            rope=rope if config.rotates(layer) else None,
+            window=config.window(layer, by_default=config.slides(layer)),
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+        )
+
+    return DenseDecoder(config, weights, style_of)

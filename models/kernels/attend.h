@@ -1,0 +1,101 @@
+// Attention of one row over one span of its tokens, read from the pages where they lie.
+// group_y is the span; group_x picks TOGETHER query heads that share a KV head, and so its loads.
+// A team of TEAM lanes takes one token at a time and keeps a running softmax of its own.
+// For each head the result is the weighted sum of values, the top score and the total weight.
+using Packed = Pack<T, PACK>;
+constexpr int PACKS = SIZE / PACK, SHARE = (PACKS + TEAM - 1) / TEAM, OWN = SHARE * PACK;
+constexpr int TEAMS = 32 / TEAM, AHEAD = SHARE > 1 ? 2 : 4;
+SHARED float warp_results[WARPS][TOGETHER][SIZE + 2];
+
+const int row = spans[group_y * 4], table_start = spans[group_y * 4 + 1];
+const int first = spans[group_y * 4 + 2], end = spans[group_y * 4 + 3];
+if (first >= end) return;
+const int head = group_x * TOGETHER, kv_head = head / (QUERIES / KV);
+const int team = lane / TEAM, member = lane % TEAM;
+
+// Where a head does not fill the team, spare lanes load its last pack against a query of zeros.
+int packs[SHARE];
+float query[TOGETHER][OWN], sum[TOGETHER][OWN], top[TOGETHER], weight[TOGETHER];
+UNROLL for (int s = 0; s < SHARE; s++) {
+  const bool is_spare = s * TEAM + member >= PACKS;
+  packs[s] = is_spare ? PACKS - 1 : s * TEAM + member;
+  UNROLL for (int h = 0; h < TOGETHER; h++) {
+    const long at = (long(row) * QUERIES + head + h) * PACKS + packs[s];
+    const Packed loaded = ((const DEVICE Packed*)queries)[at];
+    UNROLL for (int i = 0; i < PACK; i++) {
+      query[h][s * PACK + i] = is_spare ? 0.0f : float(loaded.at[i]) * SCALE;
+      sum[h][s * PACK + i] = 0.0f;
+    }
+    top[h] = LOWEST;
+    weight[h] = 0.0f;
+  }
+}
+
+for (int start = first + warp * TEAMS * AHEAD; start < end; start += WARPS * TEAMS * AHEAD) {
+  Packed keys[AHEAD][SHARE], values[AHEAD][SHARE];
+  UNROLL for (int a = 0; a < AHEAD; a++) {
+    // Past the end, load the last token again: other rows of the pool may hold anything.
+    const int wanted = start + a * TEAMS + team, token = wanted < end ? wanted : end - 1;
+    const long slot = long(pages[table_start + token / PAGE]) * PAGE + token % PAGE;
+    const DEVICE Packed* from = (const DEVICE Packed*)pool + (slot * 2 * KV + kv_head) * PACKS;
+    UNROLL for (int s = 0; s < SHARE; s++) {
+      keys[a][s] = from[packs[s]];
+      values[a][s] = from[KV * PACKS + packs[s]];
+    }
+  }
+
+  UNROLL for (int h = 0; h < TOGETHER; h++) {
+    float scores[AHEAD], new_top = top[h];
+    UNROLL for (int a = 0; a < AHEAD; a++) {
+      float dot = 0.0f;
+      UNROLL for (int i = 0; i < OWN; i++) {
+        dot += query[h][i] * float(keys[a][i / PACK].at[i % PACK]);
+      }
+      UNROLL for (int mask = TEAM / 2; mask > 0; mask /= 2) dot += LANE_XOR(dot, mask);
+      scores[a] = start + a * TEAMS + team < end ? dot : LOWEST;
+      new_top = MAX(new_top, scores[a]);
+    }
+    // A team that has met no token yet gathers rubbish, which the first real top fades to zero.
+    const float fade = EXP(top[h] - new_top);
+    top[h] = new_top;
+    weight[h] *= fade;
+    UNROLL for (int i = 0; i < OWN; i++) sum[h][i] *= fade;
+    UNROLL for (int a = 0; a < AHEAD; a++) {
+      const float part = EXP(scores[a] - new_top);
+      weight[h] += part;
+      UNROLL for (int i = 0; i < OWN; i++) {
+        sum[h][i] += part * float(values[a][i / PACK].at[i % PACK]);
+      }
+    }
+  }
+}
+
+// Join the teams of each warp.
+UNROLL for (int h = 0; h < TOGETHER; h++) {
+  const float warp_top = LANE_MAX(top[h]), fade = EXP(top[h] - warp_top);
+  const float warp_weight = LANE_SUM(member == 0 ? weight[h] * fade : 0.0f);
+  UNROLL for (int i = 0; i < OWN; i++) {
+    float joined = sum[h][i] * fade;
+    UNROLL for (int mask = TEAM; mask < 32; mask *= 2) joined += LANE_XOR(joined, mask);
+    const int at = (i / PACK * TEAM + member) * PACK + i % PACK;
+    if (team == 0 && at < SIZE) warp_results[warp][h][at] = joined;
+  }
+  if (lane == 0) {
+    warp_results[warp][h][SIZE] = warp_top;
+    warp_results[warp][h][SIZE + 1] = warp_weight;
+  }
+}
+BARRIER();
+
+// Join the warps.
+for (int h = warp; h < TOGETHER; h += WARPS) {
+  float span_top = LOWEST, fades[WARPS];
+  UNROLL for (int w = 0; w < WARPS; w++) span_top = MAX(span_top, warp_results[w][h][SIZE]);
+  UNROLL for (int w = 0; w < WARPS; w++) fades[w] = EXP(warp_results[w][h][SIZE] - span_top);
+  DEVICE float* to = partials + (long(group_y) * QUERIES + head + h) * (SIZE + 2);
+  for (int i = lane; i < SIZE + 2; i += 32) {
+    float joined = 0.0f;
+    UNROLL for (int w = 0; w < WARPS; w++) joined += fades[w] * warp_results[w][h][i];
+    to[i] = i == SIZE ? span_top : joined;
+  }
+}

@@ -1,0 +1,76 @@
+"""Makes a kernel for one back end out of a body and the preludes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+LANES = 32
+Shape = tuple[int, ...]
+_ENTRY_MARK = "// Inside the kernel:"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    compiler: Callable[..., Any]
+    # Whether MLX's attention takes long over each new shape, so that shapes are best rounded up.
+    plans_each_attention_shape: bool
+
+
+METAL = Dialect("metal", mx.fast.metal_kernel, plans_each_attention_shape=False)
+CUDA = Dialect("cuda", mx.fast.cuda_kernel, plans_each_attention_shape=True)
+
+
+class Kernel:
+    """The body in `name`.h, with `constants` and its element type T fixed."""
+
+    def __init__(
+        self,
+        dialect: Dialect,
+        name: str,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        dtype: mx.Dtype,
+        constants: Mapping[str, float],
+    ) -> None:
+        # Metal declares a thread attribute only if the source, not the header, names it.
+        header, entry = _read(f"prelude_{dialect.name}").split(_ENTRY_MARK)
+        header += _read("prelude_common")
+        source = "".join(map(_declare, constants.items())) + entry + _read(name)
+        # MLX caches compiled kernels by name alone, on disk too.
+        version = sha256((header + source).encode()).hexdigest()[:12]
+        self._launch = dialect.compiler(
+            f"treadle_{name}_{version}", inputs, outputs, source=source, header=header
+        )
+        self._template = [("T", dtype)]
+        self._threads = LANES * int(constants["WARPS"])
+
+    def __call__(
+        self,
+        inputs: Sequence[mx.array],
+        groups: tuple[int, int],
+        outputs: Sequence[tuple[Shape, mx.Dtype]],
+    ) -> list[mx.array]:
+        return self._launch(
+            inputs=inputs,
+            template=self._template,
+            grid=(groups[0] * self._threads, groups[1], 1),
+            threadgroup=(self._threads, 1, 1),
+            output_shapes=[shape for shape, _ in outputs],
+            output_dtypes=[dtype for _, dtype in outputs],
+        )
+
+
+def _read(name: str) -> str:
+    return Path(__file__).with_name(f"{name}.h").read_text()
+
+
+def _declare(constant: tuple[str, float]) -> str:
+    name, value = constant
+    if isinstance(value, float):
+        return f"constexpr float {name} = {value:.9e}f;\n"
+    return f"constexpr int {name} = {int(value)};\n"

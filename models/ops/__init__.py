@@ -1,0 +1,1 @@
+"""The operations that layers call, in their plain, CPU and fused versions."""

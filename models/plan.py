@@ -1,0 +1,70 @@
+"""One step's work and its results, as plain data."""
+
+from msgspec import Struct
+
+from ..cache.pages import Resize
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0
+
+    @property
+    def has_penalty(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+class Draw(Struct, frozen=True):
+    """An order to pick the token that follows a piece."""
+
+    sampling: Sampling
+    prompt_length: int
+    history: bytes = b""  # For penalties: the int32 tokens before the piece's last.
+
+
+class Piece(Struct, frozen=True, kw_only=True):
+    """A run of one sequence's tokens, from position `start`."""
+
+    start: int
+    tokens: list[int]
+    tables: tuple[bytes, ...]  # Each group's int32 page table.
+    # The only token is not known yet: it is the previous step's pick with this number.
+    follows: int | None = None
+    draw: Draw | None = None
+    targets: list[int] = []  # Tokens to score, one for each leading row.
+    top_logprobs: int | None = None  # None asks for no score of the pick.
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Plan(Struct, frozen=True):
+    pieces: list[Piece]
+    resizes: list[Resize] = []
+
+    @property
+    def only_decodes(self) -> bool:
+        return all(len(piece.tokens) == 1 and piece.draw for piece in self.pieces)
+
+
+class Score(Struct, frozen=True, array_like=True):
+    """The model's own log-probabilities, before temperature, bias and penalties."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Outcome(Struct):
+    """What one piece gave."""
+
+    token: int | None = None
+    score: Score | None = None
+    target_scores: list[Score] = []

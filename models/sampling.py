@@ -1,0 +1,150 @@
+"""Picks a token for every row of a batch, on the device.
+
+A pick is the argmax of the processed logits plus Gumbel noise keyed by (seed, position). That is an
+exact draw from their softmax, and it depends on nothing but the request.
+The order is bias, penalties, temperature, top-k, top-p, min-p.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from ..cache.arrays import numpy_view, scatter_add
+from .plan import Draw, Sampling, Score
+
+# Dividing by less could overflow, and would not change the pick.
+_COLDEST = 1e-5
+_ODD_MULTIPLIER = 0x9E3779B97F4A7C15
+
+
+class Row(NamedTuple):
+    draw: Draw
+    position: int  # Of the token to be picked.
+
+
+def pick(logits: mx.array, rows: Sequence[Row], last_tokens: mx.array) -> mx.array:
+    """One int32 token a row. `last_tokens` are the rows' inputs, which the host may not know."""
+
+    def process(
+        wanted: Callable[[Sampling], object],
+        change: Callable[[mx.array, list[Row], mx.array], mx.array],
+    ) -> None:
+        nonlocal logits
+        chosen = [index for index, row in enumerate(rows) if wanted(row.draw.sampling)]
+        if not chosen:
+            return
+        logits = logits.astype(mx.float32)
+        if len(chosen) == len(rows):
+            logits = change(logits, list(rows), last_tokens)
+            return
+        indexes = mx.array(chosen)
+        changed = change(logits[indexes], [rows[index] for index in chosen], last_tokens[indexes])
+        logits = mx.put_along_axis(logits, indexes[:, None], changed, axis=0)
+
+    process(lambda sampling: sampling.logit_bias, lambda x, rows, _: _add_bias(x, rows))
+    process(lambda sampling: sampling.has_penalty, _penalise)
+    process(_is_random, lambda x, rows, _: _apply_temperature(x, rows))
+    process(_needs_ranking, lambda x, rows, _: _keep_top(x, rows))
+    process(_is_random, lambda x, rows, _: _add_noise(x, rows))
+    return mx.argmax(logits, axis=-1).astype(mx.int32)
+
+
+class Scores:
+    """Log-probabilities of one chosen token a row, and of the `count` likeliest."""
+
+    def __init__(self, logits: mx.array, chosen: mx.array, count: int) -> None:
+        logits = logits.astype(mx.float32)
+        logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+        tokens = chosen[:, None].astype(mx.uint32)
+        count = min(count, logits.shape[-1])
+        if count:
+            likeliest = mx.argpartition(-logprobs, count - 1, axis=-1)[:, :count]
+            tokens = mx.concatenate([tokens, likeliest], axis=-1)
+        self.arrays = tokens, mx.take_along_axis(logprobs, tokens, axis=-1)
+
+    def read(self, counts: Sequence[int]) -> list[Score]:
+        tokens, logprobs = (numpy_view(array).tolist() for array in self.arrays)
+        scores: list[Score] = []
+        for ids, values, count in zip(tokens, logprobs, counts, strict=True):
+            top = sorted(zip(ids[1:], values[1:], strict=True), key=lambda e: (-e[1], e[0]))
+            scores.append(Score(values[0], top[:count]))
+        return scores
+
+
+def _is_random(sampling: Sampling) -> bool:
+    return sampling.temperature >= _COLDEST
+
+
+def _needs_ranking(sampling: Sampling) -> bool:
+    return _is_random(sampling) and (sampling.top_k > 0 or sampling.top_p < 1)
+
+
+def _column(rows: Sequence[Row], value: Callable[[Sampling], float]) -> mx.array:
+    return mx.array([[value(row.draw.sampling)] for row in rows], mx.float32)
+
+
+def _add_bias(logits: mx.array, rows: list[Row]) -> mx.array:
+    biases = [row.draw.sampling.logit_bias for row in rows]
+    row_numbers = mx.array([number for number, bias in enumerate(biases) for _ in bias])
+    tokens = mx.array([token for bias in biases for token in bias])
+    amounts = mx.array([amount for bias in biases for amount in bias.values()], mx.float32)
+    return scatter_add(logits, (row_numbers, tokens), amounts)
+
+
+def _penalise(logits: mx.array, rows: list[Row], last_tokens: mx.array) -> mx.array:
+    """Repetition counts the prompt, as in transformers; the other two do not, as at OpenAI."""
+    histories = [np.frombuffer(row.draw.history, np.int32) for row in rows]
+    numbers = np.arange(len(rows), dtype=np.int32)
+    row_numbers = np.concatenate([np.repeat(numbers, [len(each) for each in histories]), numbers])
+    tokens = mx.concatenate([mx.array(np.concatenate(histories)), last_tokens])
+    is_output = np.concatenate(
+        [
+            *(np.arange(row.position - 1) >= row.draw.prompt_length for row in rows),
+            [row.position > row.draw.prompt_length for row in rows],
+        ]
+    )
+    places = mx.array(row_numbers), tokens
+    seen = scatter_add(mx.zeros_like(logits), places, 1.0) > 0
+    counts = scatter_add(mx.zeros_like(logits), places, mx.array(is_output, mx.float32))
+
+    repetition = _column(rows, lambda sampling: sampling.repetition_penalty)
+    logits = mx.where(seen, mx.where(logits > 0, logits / repetition, logits * repetition), logits)
+    logits = logits - counts * _column(rows, lambda sampling: sampling.frequency_penalty)
+    return logits - (counts > 0) * _column(rows, lambda sampling: sampling.presence_penalty)
+
+
+def _apply_temperature(logits: mx.array, rows: list[Row]) -> mx.array:
+    """Also shifts each row so that its best is 0."""
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted / _column(rows, lambda sampling: sampling.temperature)
+
+
+def _keep_top(logits: mx.array, rows: list[Row]) -> mx.array:
+    """Top-k, then top-p among those. Tokens tied with the last one kept are kept too."""
+    vocabulary = logits.shape[-1]
+    counts = [min(row.draw.sampling.top_k or vocabulary, vocabulary) for row in rows]
+    width = max(counts)
+    ranked = -mx.sort(-(logits if width == vocabulary else mx.topk(logits, width, axis=-1)))
+    within_k = mx.arange(width) < mx.array(counts)[:, None]
+    mass = mx.where(within_k, mx.exp(ranked), 0)
+    ahead = mx.cumsum(mass, axis=-1, inclusive=False) / mass.sum(axis=-1, keepdims=True)
+    top_p = _column(rows, lambda sampling: sampling.top_p if sampling.top_p < 1 else math.inf)
+    cutoff = mx.where(within_k & (ahead < top_p), ranked, 0).min(axis=-1, keepdims=True)
+    return mx.where(logits >= cutoff, logits, -mx.inf)
+
+
+def _add_noise(logits: mx.array, rows: list[Row]) -> mx.array:
+    """Also applies min-p, which needs only the best logit's being 0."""
+    keys = [(row.draw.sampling.seed * _ODD_MULTIPLIER + row.position) % 2**64 for row in rows]
+    halves = mx.array(np.array(keys, np.uint64).view(np.uint32).reshape(-1, 2))
+
+    def noise(key: mx.array) -> mx.array:
+        return mx.random.gumbel(logits.shape[1:], key=key)
+
+    floor = _column(
+        rows, lambda sampling: math.log(sampling.min_p) if sampling.min_p else -math.inf
+    )
+    return mx.where(logits >= floor, logits + mx.vmap(noise)(halves), -mx.inf)

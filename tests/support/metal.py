@@ -1,0 +1,133 @@
+"""Runs a Metal kernel where there is no Metal: the text that MLX would send, through g++."""
+
+import ctypes
+import functools
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from treadle.models.kernels.dialect import Dialect
+
+GROUP_MEMORY_BYTES = 32 * 1024
+GROUP_THREADS = 1024
+BUFFERS = 31
+MARGIN = 256  # Bytes on each side of a buffer, which must stay as they were.
+ATTRIBUTES = {
+    "thread_index_in_simdgroup": "stand_in::current % 32",
+    "simdgroup_index_in_threadgroup": "stand_in::current / 32",
+    "threadgroup_position_in_grid": "stand_in::group",
+}
+FLAGS = [
+    *("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"),
+    *("-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-Wno-attributes", "-Wno-unknown-pragmas"),
+    *("-fsanitize=alignment,bounds,signed-integer-overflow", "-fsanitize-undefined-trap-on-error"),
+]
+
+
+class MetalError(Exception):
+    pass
+
+
+@functools.cache
+def workshop():
+    """A scratch folder with the stand-in header, precompiled."""
+    folder = tempfile.TemporaryDirectory()
+    header = Path(folder.name, "metal.h")
+    # The poison is not kept in a precompiled header, so that part is repeated in each source.
+    text, mark, rules = (
+        Path(__file__).with_name("metal_stand_in.h").read_text().partition("#pragma")
+    )
+    header.write_text(text)
+    subprocess.run(["g++", *FLAGS, "-c", "-x", "c++-header", header], check=True)
+    return folder, f'#include "metal.h"\n{mark}{rules}'
+
+
+@functools.cache
+def build(text):
+    name, parameters = re.search(r"\[\[kernel\]\] void (\w+)\((.*?)\) \{\n", text, re.S).groups()
+    arguments = []
+    for parameter in parameters.split(",\n"):
+        kind, attribute = re.fullmatch(r"\s*(.*) \w+ \[\[(.*)\]\]", parameter).groups()
+        if buffer := re.fullmatch(r"buffer\((\d+)\)", attribute):
+            if int(buffer[1]) >= BUFFERS:
+                raise MetalError("too many buffers")
+            arguments.append(f"({kind})buffers[{buffer[1]}]")
+        else:
+            arguments.append(ATTRIBUTES[attribute])
+    instance = re.search(rf"decltype\(({name}<.*?>)\)", text)[1]
+    folder, preamble = workshop()
+    source = f"""{preamble}{text}
+        extern "C" __attribute__((visibility("default")))
+        const char* launch(void** buffers, uint x, uint y, uint threads) {{
+          return stand_in::dispatch(x, y, threads, [=] {{ {instance}({", ".join(arguments)}); }});
+        }}"""
+    library = Path(tempfile.mkdtemp(dir=folder.name), "kernel.so")
+    command = ["g++", *FLAGS, "-I", folder.name, "-x", "c++", "-", "-o", library]
+    result = subprocess.run(command, input=source, text=True, capture_output=True)
+    if result.returncode:
+        raise MetalError(result.stderr)
+    symbols = subprocess.check_output(["nm", "--print-size", library], text=True)
+    statics = re.findall(rf"^\w+ (\w+) \w _ZZ\d+{name}", symbols, re.M)
+    if sum(int(size, 16) for size in statics) > GROUP_MEMORY_BYTES:
+        raise MetalError("too much group memory")
+    launch = ctypes.CDLL(str(library)).launch
+    launch.restype = ctypes.c_char_p
+    return launch
+
+
+def text_for_metal(kernel, inputs, options):
+    nodes = []
+    mx.export_function(
+        nodes.append, lambda *arrays: kernel(inputs=list(arrays), **options), *inputs
+    )
+    return next(node["arguments"][1] for node in nodes if node.get("name") == "CustomKernel")
+
+
+class Buffer:
+    """Aligned as on a GPU. All ones is a NaN in every float type, so unwritten elements show."""
+
+    def __init__(self, size):
+        block = np.full(size + 3 * MARGIN, 0xFF, np.uint8)
+        self._fenced = block[-block.ctypes.data % MARGIN :][: size + 2 * MARGIN]
+        self.data = self._fenced[MARGIN:-MARGIN]
+
+    def check_margins(self):
+        if min(self._fenced[:MARGIN].min(), self._fenced[-MARGIN:].min()) < 0xFF:
+            raise MetalError("a write fell outside its buffer")
+
+
+def metal_kernel(*arguments, **keywords):
+    """Like `mx.fast.metal_kernel`, but it runs at once, so it cannot be compiled."""
+    kernel = mx.fast.metal_kernel(*arguments, **keywords)
+
+    def run(inputs, **options):
+        (width, height, depth), (threads, *rest) = options["grid"], options["threadgroup"]
+        if threads > GROUP_THREADS or threads % 32 or width % threads or [depth, *rest] != [1] * 3:
+            raise MetalError("the dispatch is not in whole groups within Apple's limit")
+        launch = build(text_for_metal(kernel, [mx.zeros_like(each) for each in inputs], options))
+        views = [np.asarray(each.flatten().view(mx.uint8)) for each in inputs]
+        kinds = list(zip(options["output_shapes"], options["output_dtypes"], strict=True))
+        sizes = [*map(len, views), *(np.prod(shape) * dtype.size for shape, dtype in kinds)]
+        buffers = [Buffer(size) for size in sizes]
+        for buffer, view in zip(buffers, views, strict=False):
+            buffer.data[:] = view
+        pointers = (ctypes.c_void_p * len(buffers))(*(each.data.ctypes.data for each in buffers))
+        if fault := launch(pointers, width // threads, height, threads):
+            raise MetalError(fault.decode())
+        for buffer in buffers:
+            buffer.check_margins()
+        for buffer, view in zip(buffers, views, strict=False):
+            view[:] = buffer.data  # A kernel may write through an input.
+        return [
+            mx.array(buffer.data).view(dtype).reshape(shape)
+            for buffer, (shape, dtype) in zip(buffers[len(views) :], kinds, strict=True)
+        ]
+
+    return run
+
+
+STAND_IN = Dialect("metal", metal_kernel, plans_each_attention_shape=False)
