@@ -1,0 +1,118 @@
+"""What the daemon and a worker say to each other: MessagePack, each frame after its length."""
+
+import struct
+from collections.abc import Iterator
+from typing import Generic, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from ..models.plan import Sampling, Score
+
+Finish = Literal["stop", "length"]
+
+
+class Load(Struct, tag=True, frozen=True, kw_only=True):
+    """The first message to a worker."""
+
+    folder: str
+    kv_budget: int | None = None  # None asks for a default that suits the machine.
+    use_kernels: bool = True
+
+
+class Submit(Struct, tag=True, frozen=True, kw_only=True):
+    """A sequence to generate. Its prompt and `max_tokens` must fit the context limit."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()
+    top_logprobs: int | None = None
+    score_prompt: bool = False
+    priority: int = 0  # Lower goes first.
+    cache_salt: str = ""
+
+
+class Cancel(Struct, tag=True, frozen=True):
+    id: int
+
+
+class Ready(Struct, tag=True, frozen=True, kw_only=True):
+    context_limit: int
+    vocab_size: int
+    weight_bytes: int
+    kv_budget: int
+    backend: str
+    operations: str
+    warning: str | None
+
+
+class Refused(Struct, tag=True, frozen=True):
+    """The model cannot be served, and starting the worker again would not help."""
+
+    reason: str
+
+
+class Output(Struct, array_like=True):
+    """One sequence's news from one step."""
+
+    id: int
+    cached_tokens: int
+    token: int | None = None
+    score: Score | None = None
+    prompt_scores: list[Score] = []  # They continue from the prompt's second token.
+    finish: Finish | None = None
+
+
+class Occupancy(Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    pages_in_use: int = 0
+    kv_bytes_in_use: int = 0
+    kv_bytes_allocated: int = 0
+    computed_tokens: int = 0  # Since the worker started.
+    preemptions: int = 0
+
+
+class Report(Struct, tag=True, frozen=True):
+    outputs: list[Output]
+    occupancy: Occupancy
+
+
+Command = Load | Submit | Cancel
+Event = Ready | Refused | Report
+
+_LENGTH = struct.Struct("<I")
+_Message = TypeVar("_Message")
+
+
+def frame(message: Command | Event) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class FrameReader(Generic[_Message]):
+    """Turns bytes, however they are cut, into messages."""
+
+    def __init__(self, decoder: msgspec.msgpack.Decoder[_Message]) -> None:
+        self._decoder = decoder
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes | bytearray) -> Iterator[_Message]:
+        self._buffer += data
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                return
+            body = self._buffer[_LENGTH.size : end]
+            del self._buffer[:end]
+            yield self._decoder.decode(body)
+
+
+def command_reader() -> FrameReader[Command]:
+    return FrameReader(msgspec.msgpack.Decoder(Command))
+
+
+def event_reader() -> FrameReader[Event]:
+    return FrameReader(msgspec.msgpack.Decoder(Event))

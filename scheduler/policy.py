@@ -1,0 +1,265 @@
+"""Decides what each step computes. It deals in integers alone.
+
+- Decodes go first. Prefill fills a budget set in time, shortest remainder first; every few steps
+  the oldest goes first instead, so that long prompts are not starved.
+- Pages are taken as tokens are computed. When none is left, a sequence preempts those that rank
+  below it, so the first in rank always gets on.
+- One step may be planned while another runs, if that one only decodes. A sequence that ends or is
+  preempted meanwhile has lost its lease, and its results are dropped.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import count
+
+from ..cache.chain import root_digest
+from ..cache.index import Lease, PrefixCache
+from ..models.plan import Outcome, Plan
+from .messages import Occupancy, Output, Submit
+from .pacing import Pacer, tokens_within, work
+from .sequence import Sequence
+
+# Templates rewrite about this much of a prompt's end when the next turn is added.
+_REWRITTEN_TAIL = 8
+_OLDEST_FIRST_EVERY = 4
+_MOST_OVERTAKES = 16
+# Every scored row has logits over the whole vocabulary.
+_MOST_SCORED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Limits:
+    running: int = 64
+    prefill_tokens: int = 2048
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A plan, and whose pieces it holds."""
+
+    plan: Plan
+    owners: list[tuple[Sequence, Lease]]
+
+
+class Scheduler:
+    def __init__(self, cache: PrefixCache, model_identity: str, limits: Limits) -> None:
+        self.cache = cache
+        self._identity, self._limits = model_identity, limits
+        self._pacer = Pacer()
+        self._sequences: dict[int, Sequence] = {}
+        self._running: dict[Sequence, Lease] = {}
+        self._chosen: dict[Sequence, int] = {}  # Token counts in the step being planned.
+        self._overtakes: dict[Sequence, int] = {}  # For those that wait for room.
+        self._arrivals = count()
+        self._prefill_steps = 0
+        # False once the waiting have been turned away, until something happens that may help.
+        self._may_admit = True
+        self._computed_tokens = 0
+        self._preemptions = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._sequences
+
+    @property
+    def occupancy(self) -> Occupancy:
+        pages = self.cache.pages
+        return Occupancy(
+            running=len(self._running),
+            waiting=len(self._sequences) - len(self._running),
+            pages_in_use=pages.held_count,
+            kv_bytes_in_use=pages.held_bytes,
+            kv_bytes_allocated=pages.pool_bytes,
+            computed_tokens=self._computed_tokens,
+            preemptions=self._preemptions,
+        )
+
+    def add(self, request: Submit) -> None:
+        root = root_digest(self._identity, request.cache_salt)
+        sequence = Sequence(request, next(self._arrivals), root)
+        sequence.expected_hit = self.cache.deepest_hit(sequence.chain, sequence.reusable)
+        if self.cache.layout.needs_checkpoints:
+            self._place_checkpoints(sequence)
+        self._sequences[request.id] = sequence
+        self._may_admit = True
+
+    def cancel(self, sequence_id: int) -> None:
+        """Does nothing for a sequence that has ended already."""
+        if sequence := self._sequences.pop(sequence_id, None):
+            self._release(sequence)
+
+    def plan(self) -> Batch | None:
+        for sequence in sorted(self._running, key=lambda each: each.rank):
+            if sequence.is_decoding and sequence.generated < sequence.request.max_tokens:
+                self._reserve(sequence, 1)
+        self._choose_prefills()
+        chosen, self._chosen = self._chosen, {}
+        if not chosen:
+            return None
+        # Pieces are made last, since reserving for one sequence may move another's pages.
+        owners = [(sequence, self._running[sequence]) for sequence in chosen]
+        pieces = [sequence.piece(lease, chosen[sequence]) for sequence, lease in owners]
+        picks = count()
+        for sequence, piece in zip(chosen, pieces, strict=True):
+            if piece.draw:
+                sequence.await_pick(next(picks))
+        return Batch(Plan(pieces, self.cache.take_resizes()), owners)
+
+    def settle(self, batch: Batch, outcomes: list[Outcome], seconds: float | None) -> list[Output]:
+        """Take in a finished step and what it cost, if known. Steps settle in the order planned."""
+        if seconds is not None:
+            self._pacer.observe(batch.plan, seconds)
+        outputs: list[Output] = []
+        for (sequence, lease), piece, outcome in zip(
+            batch.owners, batch.plan.pieces, outcomes, strict=True
+        ):
+            self._computed_tokens += len(piece.tokens)
+            if sequence.lease is not lease:
+                continue
+            self.cache.commit(lease, len(piece.tokens))
+            if output := sequence.absorb(piece, outcome):
+                outputs.append(output)
+                if output.finish:
+                    self.cancel(output.id)
+        self._may_admit |= not batch.plan.only_decodes
+        return outputs
+
+    def _place_checkpoints(self, sequence: Sequence) -> None:
+        boundary_before = self.cache.layout.boundary_before
+        sequence.checkpoints.add(boundary_before(len(sequence.chain) - _REWRITTEN_TAIL))
+        for other in self._sequences.values():
+            shared = min(sequence.chain.shared_length(other.chain), sequence.reusable)
+            if other.generated == 0 and shared > sequence.expected_hit:
+                sequence.checkpoints.add(boundary_before(shared))
+                other.checkpoints.add(boundary_before(shared))
+
+    def _choose_prefills(self) -> None:
+        budget = self._pacer.prefill_budget(streaming=bool(self._chosen))
+        tokens_left = self._limits.prefill_tokens
+        may_admit, self._may_admit = self._may_admit or not self._running, False
+        prefilling: list[Sequence] = []
+        for sequence in self._prefill_order(
+            self._sequences.values() if may_admit else self._running
+        ):
+            if prefilling and (budget < 1 or tokens_left < 1):
+                self._may_admit |= may_admit
+                break
+            if self._follows_any(sequence, prefilling):
+                self._may_admit |= may_admit
+                continue
+            lease = sequence.lease or (self._admit(sequence) if may_admit else None)
+            if lease is None:
+                continue
+            self.cache.skip_ahead(lease, sequence.reusable)
+            start = lease.reserved
+            affordable = min(tokens_left, max(1, tokens_within(budget, start)))
+            if taken := self._reserve(sequence, self._chunk(sequence, lease, affordable)):
+                prefilling.append(sequence)
+                budget -= work(start, taken)
+                tokens_left -= taken
+        self._prefill_steps += bool(prefilling)
+
+    def _prefill_order(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        oldest_first = self._prefill_steps % _OLDEST_FIRST_EVERY == _OLDEST_FIRST_EVERY - 1
+        return sorted(
+            (each for each in sequences if not each.is_decoding and each not in self._chosen),
+            key=lambda each: (
+                each.request.priority,
+                0 if oldest_first or self._is_overdue(each) else each.gap,
+                each.rank,
+            ),
+        )
+
+    def _follows_any(self, sequence: Sequence, leaders: list[Sequence]) -> bool:
+        """Whether this step already computes what `sequence` could then take from the cache."""
+        done = sequence.lease.committed if sequence.lease else 0
+        for leader in leaders:
+            if leader.lease is None:
+                continue
+            goal = self.cache.next_shareable(leader.lease)
+            if (
+                done < goal <= min(sequence.reusable, len(leader.chain))
+                and leader.chain.digest(goal) == sequence.chain.digest(goal)
+                and self.cache.deepest_hit(sequence.chain, sequence.reusable, done) < goal
+            ):
+                return True
+        return False
+
+    def _chunk(self, sequence: Sequence, lease: Lease, affordable: int) -> int:
+        """How many tokens to take. A chunk ends on a boundary if it can, for others to reuse."""
+        layout, start = self.cache.layout, lease.reserved
+        if sequence.is_scoring:
+            affordable = min(affordable, _MOST_SCORED_ROWS)
+        if layout.needs_checkpoints:
+            affordable = min(affordable, self.cache.next_shareable(lease) - start)
+        if affordable >= sequence.gap:
+            return sequence.gap
+        aligned = layout.boundary_before(start + affordable) - start
+        return aligned if aligned > 0 else affordable
+
+    def _admit(self, sequence: Sequence) -> Lease | None:
+        """Open a lease if all that the sequence knows will fit beside those running."""
+        priority = sequence.request.priority
+        while not self._has_room_for(sequence):
+            victim = max(self._running, key=lambda each: each.rank)
+            if victim.request.priority <= priority:
+                self._overtakes.setdefault(sequence, 0)
+                return None
+            self._preempt(victim)
+        ahead = [each for each in self._overtakes if each.rank < sequence.rank]
+        if any(self._is_overdue(each) or each.request.priority < priority for each in ahead):
+            return None
+        for each in ahead:
+            self._overtakes[each] += 1
+        self._overtakes.pop(sequence, None)
+        self._may_admit = True  # It may have been what held others back.
+        lease = self.cache.open(sequence.chain, sequence.checkpoints)
+        sequence.lease = self._running[sequence] = lease
+        return lease
+
+    def _is_overdue(self, sequence: Sequence) -> bool:
+        return self._overtakes.get(sequence, 0) >= _MOST_OVERTAKES
+
+    def _has_room_for(self, sequence: Sequence) -> bool:
+        if not self._running:
+            return True
+        if len(self._running) >= self._limits.running:
+            return False
+        cache = self.cache
+        sequence.expected_hit = cache.deepest_hit(sequence.chain, sequence.reusable)
+        # A page of headroom each, or the newcomer would be preempted almost at once.
+        headroom = cache.layout.alignment
+        promised = sum(
+            cache.bytes_to_reach(lease, each.length + headroom)
+            for each, lease in self._running.items()
+        )
+        wanted = cache.bytes_to_open(
+            sequence.chain, sequence.expected_hit, sequence.length + headroom
+        )
+        return cache.pages.held_bytes + promised + wanted <= cache.pages.budget
+
+    def _reserve(self, sequence: Sequence, wanted: int) -> int:
+        """Put up to `wanted` tokens of a running sequence into the step; return how many."""
+        lease = self._running[sequence]
+        while not self.cache.reserve(lease, wanted):
+            if wanted > 1:
+                wanted //= 2
+                continue
+            victim = max(self._running, key=lambda each: each.rank)
+            if victim is sequence:
+                return 0
+            self._preempt(victim)
+        self._chosen[sequence] = wanted
+        return wanted
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._preemptions += 1
+        self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        if lease := self._running.pop(sequence, None):
+            self.cache.close(lease)
+            sequence.suspend()
+        self._chosen.pop(sequence, None)
+        self._overtakes.pop(sequence, None)
+        self._may_admit = True

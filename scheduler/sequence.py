@@ -1,0 +1,99 @@
+"""One sequence's progress: the tokens that are known, and how many of them are computed."""
+
+from ..cache.chain import TokenChain
+from ..cache.index import Lease
+from ..models.plan import Draw, Outcome, Piece
+from .messages import Finish, Output, Submit
+
+
+class Sequence:
+    def __init__(self, request: Submit, arrival: int, root: bytes) -> None:
+        self.request = request
+        self.rank = (request.priority, arrival)  # The lower may preempt the higher.
+        self.chain = TokenChain(root, request.prompt)
+        self.checkpoints: set[int] = set()
+        self.lease: Lease | None = None  # None while it waits.
+        # For each step under way that picks a token for it: which of that step's picks.
+        self._awaited_picks: list[int] = []
+        self.expected_hit = 0  # While it waits: what the cache held when last asked.
+        self._scored = 0 if request.score_prompt else len(request.prompt) - 1
+        self._cached_tokens = len(request.prompt)
+
+    @property
+    def length(self) -> int:
+        """Known tokens, counting those that are being picked."""
+        return len(self.chain) + len(self._awaited_picks)
+
+    @property
+    def gap(self) -> int:
+        """Tokens that no step has been asked to compute yet."""
+        return self.length - (self.lease.reserved if self.lease else self.expected_hit)
+
+    @property
+    def generated(self) -> int:
+        return self.length - len(self.request.prompt)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.lease is not None and self.generated > 0 and self.gap == 1
+
+    @property
+    def is_scoring(self) -> bool:
+        return self._scored < len(self.request.prompt) - 1
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens the cache may supply. Rows whose logits are wanted must be computed."""
+        return self._scored if self.is_scoring else len(self.chain) - 1
+
+    def piece(self, lease: Lease, count: int) -> Piece:
+        """The work for the last `count` tokens that `lease` has reserved."""
+        request, tokens = self.request, self.chain.tokens
+        start, end = lease.reserved - count, lease.reserved
+        follows = self._awaited_picks[-1] if self._awaited_picks else None
+        draw = None
+        if end == self.length and self.generated < request.max_tokens:
+            history = tokens[: end - 1].tobytes() if request.sampling.has_penalty else b""
+            draw = Draw(request.sampling, len(request.prompt), history)
+        return Piece(
+            start=start,
+            tokens=tokens[start:end].tolist() if follows is None else [0],
+            follows=follows,
+            tables=tuple(table.tobytes() for table in lease.tables),
+            draw=draw,
+            targets=request.prompt[start + 1 : end + 1] if self.is_scoring else [],
+            top_logprobs=request.top_logprobs,
+        )
+
+    def await_pick(self, number: int) -> None:
+        self._awaited_picks.append(number)
+
+    def suspend(self) -> None:
+        """Forget the lease and the steps under way. The same tokens will be picked again."""
+        self.expected_hit = self.lease.committed if self.lease else 0
+        self.lease = None
+        self._awaited_picks.clear()
+
+    def absorb(self, piece: Piece, outcome: Outcome) -> Output | None:
+        """Take in what a step found, and return the news, if there is any."""
+        if len(self.chain) == len(self.request.prompt):
+            self._cached_tokens = max(0, self._cached_tokens - len(piece.tokens))
+        # After a preemption, rows that were scored before may be computed again.
+        scores = outcome.target_scores[max(0, self._scored - piece.start) :]
+        self._scored += len(scores)
+        if outcome.token is not None:
+            self.chain.tokens.append(outcome.token)
+            del self._awaited_picks[0]
+        finish = self._finish(piece, outcome.token)
+        if outcome.token is None and not scores and not finish:
+            return None
+        return Output(
+            self.request.id, self._cached_tokens, outcome.token, outcome.score, scores, finish
+        )
+
+    def _finish(self, piece: Piece, token: int | None) -> Finish | None:
+        if token in self.request.stop_tokens:
+            return "stop"
+        last = len(self.request.prompt) + self.request.max_tokens
+        reached = piece.end + (token is not None)
+        return "length" if reached == last else None

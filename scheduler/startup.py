@@ -1,0 +1,69 @@
+"""From a `Load` message to an engine that has been warmed up."""
+
+from pathlib import Path
+
+import mlx.core as mx
+
+from ..cache.index import PrefixCache
+from ..cache.layout import Layout
+from ..models.checkpoint.folder import CheckpointError, identity
+from ..models.device import choose_forward, open_device
+from ..models.load import load_model
+from ..models.plan import Sampling
+from ..models.runner import Runner
+from .engine import Engine
+from .messages import Load, Ready, Submit
+from .policy import Limits, Scheduler
+
+_SMALLEST_CONTEXT = 32
+_WARM_UP_TOKENS = 24
+# Between them these use every sampling operation, each of which a GPU compiles on first use.
+_WARM_UP_SAMPLINGS = (
+    Sampling(),
+    Sampling(temperature=1, top_k=8, top_p=0.9, presence_penalty=1, logit_bias={0: 1}),
+)
+
+
+def start_engine(order: Load) -> tuple[Engine, Ready]:
+    device, folder = open_device(), Path(order.folder)
+    model = load_model(folder, through_numpy=device.prefers_numpy)
+    mx.clear_cache()
+    weight_bytes = mx.get_active_memory()
+    layout = Layout(model.states)
+    budget = device.default_kv_budget(weight_bytes) if order.kv_budget is None else order.kv_budget
+    if budget < (least := layout.peak_bytes(_SMALLEST_CONTEXT)):
+        raise CheckpointError(
+            f"a KV cache of {budget:,} bytes is too small, since {_SMALLEST_CONTEXT} tokens take "
+            f"{least:,}; raise --kv-cache or choose a smaller model"
+        )
+    choice = choose_forward(model, device, use_kernels=order.use_kernels)
+    runner, cache = Runner(model, choice.forward), PrefixCache(layout, budget)
+    if device.dialect:
+        _warm_up(Engine(Scheduler(cache, "warm-up", Limits()), runner))
+    ready = Ready(
+        context_limit=layout.longest_context(budget, model.max_positions),
+        vocab_size=model.vocab_size,
+        weight_bytes=weight_bytes,
+        kv_budget=budget,
+        backend=device.name,
+        operations=choice.operations,
+        warning=choice.warning,
+    )
+    return Engine(Scheduler(cache, identity(folder), Limits()), runner), ready
+
+
+def _warm_up(engine: Engine) -> None:
+    for samplings in (_WARM_UP_SAMPLINGS[:1], _WARM_UP_SAMPLINGS[1:], _WARM_UP_SAMPLINGS):
+        for number, sampling in enumerate(samplings):
+            engine.scheduler.add(
+                Submit(
+                    id=number,
+                    prompt=[number] * _WARM_UP_TOKENS,
+                    max_tokens=3,
+                    sampling=sampling,
+                    top_logprobs=2 if sampling.temperature else None,
+                )
+            )
+        while not engine.is_idle:
+            engine.advance()
+    engine.scheduler.cache.pages.forget_cold()

@@ -1,0 +1,97 @@
+"""The worker process: `python -m treadle.scheduler.worker FD`, FD being a socket to the daemon.
+
+The main thread owns MLX. Another reads commands, and ends the process when the socket closes, even
+in the middle of a load or a step.
+"""
+
+import os
+import signal
+import socket
+import sys
+import threading
+from queue import Empty, SimpleQueue
+from typing import NoReturn
+
+from ..models.checkpoint.folder import CheckpointError
+from .engine import Engine
+from .messages import Cancel, Command, Event, Load, Refused, Report, Submit, command_reader, frame
+from .startup import start_engine
+
+_IDLE_SECONDS = 60.0
+
+
+class _Link:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self.commands: SimpleQueue[Command] = SimpleQueue()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def send(self, event: Event) -> None:
+        try:
+            self._connection.sendall(frame(event))
+        except ConnectionError:
+            os._exit(0)
+
+    def _read(self) -> NoReturn:
+        reader = command_reader()
+        try:
+            while data := self._connection.recv(1 << 20):
+                for command in reader.feed(data):
+                    self.commands.put(command)
+        except ConnectionError:
+            pass
+        except Exception as error:
+            sys.excepthook(type(error), error, error.__traceback__)
+            os._exit(1)
+        os._exit(0)
+
+
+def _serve(engine: Engine, link: _Link) -> NoReturn:
+    while True:
+        if engine.is_idle:
+            _obey(engine, _wait_for_command(engine, link))
+        while not link.commands.empty():
+            _obey(engine, link.commands.get())
+        outputs = engine.advance()
+        link.send(Report(outputs, engine.scheduler.occupancy))
+
+
+def _wait_for_command(engine: Engine, link: _Link) -> Command:
+    try:
+        return link.commands.get(timeout=_IDLE_SECONDS)
+    except Empty:
+        engine.give_back_memory()
+        link.send(Report([], engine.scheduler.occupancy))
+        return link.commands.get()
+
+
+def _obey(engine: Engine, command: Command) -> None:
+    match command:
+        case Submit():
+            engine.scheduler.add(command)
+        case Cancel():
+            engine.scheduler.cancel(command.id)
+        case Load():
+            raise ValueError("a worker loads one model")
+
+
+def main() -> None:
+    # Signals meant for the whole process group are the daemon's to act on: it drains first.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.setblocking(True)
+    link = _Link(connection)
+    order = link.commands.get()
+    assert isinstance(order, Load)
+    try:
+        engine, ready = start_engine(order)
+    except CheckpointError as error:
+        link.send(Refused(str(error)))
+        return
+    link.send(ready)
+    _serve(engine, link)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Every family against transformers, by every road that a request can take."""
+
+import random
+
+import numpy as np
+import pytest
+
+from support.checkpoints import NAMES, folder_of, reference_of
+from support.engines import ON_GPU, OPERATIONS, engine_for, run, tokens_of
+from treadle.models.plan import Sampling
+from treadle.scheduler.messages import Submit
+
+TOLERANCE = 2e-4
+# The stand-in is slow, so without a GPU the kernels take the two checkpoints that use all of them.
+CASES = [
+    pytest.param(name, operations, marks=pytest.mark.xdist_group(f"{name}-{operations}"))
+    for name in NAMES
+    for operations in OPERATIONS
+    if ON_GPU or operations != "fused" or name in ("qwen2", "qwen3")
+]
+every_case = pytest.mark.parametrize(("name", "operations"), CASES)
+
+
+def request_for(reference, **fields):
+    return Submit(
+        id=0,
+        prompt=reference["prompt"],
+        max_tokens=len(reference["reply"]),
+        top_logprobs=3,
+        **fields,
+    )
+
+
+def stranger(number, length, max_tokens, **fields):
+    chance = random.Random(number)
+    prompt = [chance.randrange(320) for _ in range(length)]
+    sampling = Sampling(temperature=1, top_k=20, seed=number)
+    return Submit(id=number, prompt=prompt, max_tokens=max_tokens, sampling=sampling, **fields)
+
+
+def assert_matches(outputs, reference):
+    assert tokens_of(outputs) == reference["reply"]
+    tops = np.array([output.score.top for output in outputs if output.score])
+    assert tops[..., 0].tolist() == reference["top_tokens"]
+    np.testing.assert_allclose(tops[..., 1], reference["top_logprobs"], atol=TOLERANCE, rtol=0)
+
+
+@every_case
+def test_cold_then_cached(name, operations):
+    engine, reference = engine_for(folder_of(name), operations), reference_of(name)
+    (cold,) = run(engine, request_for(reference))
+    (cached,) = run(engine, request_for(reference))
+    assert_matches(cold, reference)
+    assert_matches(cached, reference)
+    assert cold[0].cached_tokens == 0
+    assert cached[0].cached_tokens >= 208
+
+
+@every_case
+def test_chunked_and_scored(name, operations):
+    engine, reference = engine_for(folder_of(name), operations, chunk=13), reference_of(name)
+    (outputs,) = run(engine, request_for(reference, score_prompt=True))
+    assert_matches(outputs, reference)
+    scores = [score.logprob for output in outputs for score in output.prompt_scores]
+    np.testing.assert_allclose(scores, reference["prompt_logprobs"], atol=TOLERANCE, rtol=0)
+
+
+@every_case
+def test_batched_with_strangers(name, operations):
+    engine, reference = engine_for(folder_of(name), operations, tokens=8192), reference_of(name)
+    engine.scheduler.cache.pages.budget *= 8  # Windows alone make the budget for one too tight.
+    strangers = [stranger(1, 260, 3), *(stranger(n, 3 * n, n) for n in range(2, 12))]
+    outputs, *_ = run(engine, request_for(reference), *strangers)
+    assert_matches(outputs, reference)
+
+
+@every_case
+def test_preempted(name, operations):
+    engine, reference = engine_for(folder_of(name), operations, tokens=256), reference_of(name)
+    engine.scheduler.add(request_for(reference))
+    outputs = []
+    while len(outputs) < 10:
+        outputs += engine.advance()
+    engine.scheduler.add(stranger(1, 120, 2, priority=-1))
+    while not engine.is_idle:
+        outputs += [output for output in engine.advance() if output.id == 0]
+    assert engine.scheduler.occupancy.preemptions == 1
+    assert_matches(outputs, reference)
+
+
+@every_case
+def test_cache_survives_giving_memory_back(name, operations):
+    engine, reference = engine_for(folder_of(name), operations), reference_of(name)
+    pages = engine.scheduler.cache.pages
+    pages.budget *= 8
+    # The stranger leaves holes among the pages, so that shrinking has to move some.
+    run(engine, stranger(1, 7, 4), stranger(2, 9, 4), request_for(reference))
+    engine.give_back_memory()
+    assert not any(shelf.free for shelf in pages.shelves)
+    (outputs,) = run(engine, request_for(reference))
+    assert outputs[0].cached_tokens >= 208
+    assert_matches(outputs, reference)
+
+
+@pytest.mark.parametrize("operations", OPERATIONS)
+def test_a_seeded_reply_depends_on_the_request_alone(operations):
+    sampling = Sampling(temperature=1.2, top_p=0.9, repetition_penalty=1.3, frequency_penalty=1)
+    request = Submit(id=0, prompt=list(range(40, 80)), max_tokens=30, sampling=sampling)
+    (alone,) = run(engine_for(folder_of("qwen3"), operations), request)
+    crowded = engine_for(folder_of("qwen3"), operations, tokens=144, chunk=7)
+    *_, among_others = run(crowded, stranger(1, 10, 60), stranger(2, 10, 60), request)
+    assert crowded.scheduler.occupancy.preemptions > 0
+    assert tokens_of(among_others) == tokens_of(alone)

@@ -1,0 +1,69 @@
+"""Real models under the real scheduler, in this process."""
+
+import shutil
+from collections import defaultdict
+from functools import cache
+
+import pytest
+
+from support.metal import STAND_IN
+from treadle.cache.audit import audit
+from treadle.cache.index import PrefixCache
+from treadle.cache.layout import Layout
+from treadle.cache.pools import Pools
+from treadle.models.device import open_device
+from treadle.models.forward import FusedForward, PlainForward
+from treadle.models.kernels.library import Kernels
+from treadle.models.load import load_model
+from treadle.models.ops.cpu import CpuOps
+from treadle.models.runner import Runner
+from treadle.scheduler.engine import Engine
+from treadle.scheduler.policy import Limits, Scheduler
+
+DEVICE = open_device()
+ON_GPU = DEVICE.dialect is not None
+OPERATIONS = ["plain", "fused"] if ON_GPU else ["plain", "numpy", "fused"]
+
+
+@cache
+def kernels():
+    """The GPU's own, or else Metal's on the stand-in."""
+    if not ON_GPU and not shutil.which("g++"):
+        pytest.skip("running the kernels without a GPU needs g++")
+    return Kernels(DEVICE.dialect or STAND_IN)
+
+
+def forward_for(model, operations):
+    pools = Pools(Layout(model.states))
+    if operations == "fused":
+        return FusedForward(model, pools, kernels(), compiled=ON_GPU)
+    return (
+        PlainForward(model, pools, CpuOps) if operations == "numpy" else PlainForward(model, pools)
+    )
+
+
+def engine_for(folder, operations, *, tokens=2048, chunk=2048):
+    """An engine whose cache can hold one sequence of `tokens`."""
+    model = load_model(folder, through_numpy=operations == "numpy")
+    layout = Layout(model.states)
+    scheduler = Scheduler(
+        PrefixCache(layout, layout.peak_bytes(tokens)), "test", Limits(prefill_tokens=chunk)
+    )
+    # A clock that stands still makes chunks depend on the limit alone.
+    return Engine(scheduler, Runner(model, forward_for(model, operations)), clock=lambda: 0.0)
+
+
+def run(engine, *requests):
+    """Each request's outputs, with the audit after every step."""
+    outputs = defaultdict(list)
+    for request in requests:
+        engine.scheduler.add(request)
+    while not engine.is_idle:
+        for output in engine.advance():
+            outputs[output.id].append(output)
+        audit(engine.scheduler.cache)
+    return [outputs[request.id] for request in requests]
+
+
+def tokens_of(outputs):
+    return [output.token for output in outputs if output.token is not None]
