@@ -1,0 +1,1 @@
+"""The inference protocols, each a thin adapter over `serving.generation`."""

@@ -1,0 +1,125 @@
+"""POST /v1/completions."""
+
+from typing import Annotated, Any
+
+import trio
+from msgspec import Meta
+
+from ...models.checkpoint.folder import Json
+from ...models.plan import Score
+from ..errors import RequestError
+from ..serving.generation import Choice, Delta, Request
+from ..serving.model import LoadedModel
+from ..text.streaming import Detokenizer
+from ..web.body import convert
+from .openai_options import MOST_CHOICES, Options, TopCount
+from .openai_replies import OpenAIDialogue, finite
+
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route alone.
+_Count = Annotated[int, Meta(ge=0)]
+
+
+class CompletionOptions(Options, kw_only=True):
+    prompt: str | Annotated[list[Any], Meta(min_length=1)]
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    logprobs: TopCount | None = None
+    echo: bool = False
+
+    def prompts(self) -> list[str] | list[list[int]]:
+        """A text, texts, tokens or lists of tokens: the first item says which."""
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        if isinstance(self.prompt[0], str):
+            return convert(self.prompt, list[str], "prompt")
+        if isinstance(self.prompt[0], list):
+            return convert(self.prompt, list[list[int]], "prompt")
+        return [convert(self.prompt, list[int], "prompt")]
+
+
+async def completion_request(options: CompletionOptions, model: LoadedModel) -> Request:
+    profile, given = model.profile, options.prompts()
+    if len(given) * options.n > MOST_CHOICES:
+        raise RequestError(
+            f"{len(given)} prompts with n = {options.n} make more than {MOST_CHOICES} choices",
+            param="prompt",
+        )
+    limits = options.max_completion_tokens, options.max_tokens, profile.max_tokens
+    max_tokens = next((limit for limit in limits if limit is not None), _DEFAULT_MAX_TOKENS)
+    if max_tokens == 0 and not options.echo:
+        raise RequestError("max_tokens must be at least 1 without echo", param="max_tokens")
+
+    def encode() -> list[list[int]]:
+        return [profile.tokenizer.encode(each) if isinstance(each, str) else each for each in given]
+
+    request = options.request(
+        profile,
+        await trio.to_thread.run_sync(encode, abandon_on_cancel=True),
+        max_tokens=max_tokens,
+        top_logprobs=options.logprobs,
+        score_prompt=options.echo and options.logprobs is not None,
+    )
+    model.check(request, "prompt")
+    return request
+
+
+class CompletionDialogue(OpenAIDialogue):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, model: LoadedModel, options: CompletionOptions) -> None:
+        super().__init__(model, options)
+        self._copies, self._wants_logprobs = options.n, options.logprobs is not None
+        self._echoes = options.prompts() if options.echo else None
+        # For each choice that has begun: where its text has got to, token by token.
+        self._cursors: dict[int, _Cursor] = {}
+
+    def content(self, choice: Choice, deltas: list[Delta], *, streamed: bool) -> Json:
+        text = "".join(delta.text for delta in deltas)
+        scored = [(delta.token, delta.score) for delta in deltas if delta.token is not None]
+        if choice.index not in self._cursors:
+            detokenizer = Detokenizer(self.tokenizer, starts_text=self._echoes is not None)
+            self._cursors[choice.index] = _Cursor(detokenizer)
+            if self._echoes:
+                text = self._echo(self._echoes[choice.index // self._copies]) + text
+                scored[:0] = zip(choice.prompt, [None, *choice.prompt_scores], strict=False)
+        if not self._wants_logprobs:
+            return {"text": text, "logprobs": None}
+        cursor = self._cursors[choice.index]
+        logprobs = {
+            "tokens": [self._spelling(token) for token, _ in scored],
+            "token_logprobs": [score and finite(score.logprob) for _, score in scored],
+            "top_logprobs": [score and self._top(token, score) for token, score in scored],
+            "text_offset": [cursor.pass_over(token) for token, _ in scored],
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    def _echo(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        detokenizer = Detokenizer(self.tokenizer, starts_text=True)
+        return "".join(map(detokenizer.add, prompt)) + detokenizer.flush()
+
+    def _top(self, token: int, score: Score) -> dict[str, float]:
+        """The likeliest tokens and the chosen one."""
+        entries = [*score.top, (token, score.logprob)]
+        return {self._spelling(each): finite(logprob) for each, logprob in entries}
+
+    def _spelling(self, token: int) -> str:
+        data = self.tokenizer.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:  # OpenAI's spelling, which keeps such tokens apart as keys.
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class _Cursor:
+    def __init__(self, detokenizer: Detokenizer) -> None:
+        self._detokenizer = detokenizer
+        self._offset = 0
+
+    def pass_over(self, token: int) -> int:
+        """The offset of the character that `token` starts or continues."""
+        offset = self._offset
+        self._offset += len(self._detokenizer.add(token))
+        return offset

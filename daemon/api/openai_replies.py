@@ -1,0 +1,108 @@
+"""The wording that OpenAI's two completion routes share."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from ...models.checkpoint.folder import Json
+from ..errors import RequestError
+from ..serving.generation import Choice, Delta, Generation, Usage
+from ..serving.model import LoadedModel
+from .openai_options import Options
+from .replies import event
+
+# JSON has no infinity. OpenAI sends this for a token that cannot occur.
+_LOWEST_LOGPROB = -9999.0
+
+
+def error_body(error: RequestError) -> Json:
+    return {
+        "error": {
+            "message": str(error),
+            "type": "server_error" if error.status >= 500 else "invalid_request_error",
+            "param": error.param,
+            "code": error.code,
+        }
+    }
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+
+
+class OpenAIDialogue(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model: LoadedModel, options: Options) -> None:
+        self.tokenizer = model.profile.tokenizer
+        self._model_name, self._options = options.model or model.name, options
+        self._created = int(time.time())
+
+    @abstractmethod
+    def content(self, choice: Choice, deltas: list[Delta], *, streamed: bool) -> Json:
+        """A choice's text and log-probabilities, for these deltas."""
+
+    def whole(self, generation: Generation, deltas: list[Delta]) -> object:
+        by_choice: list[list[Delta]] = [[] for _ in generation.choices]
+        for delta in deltas:
+            by_choice[delta.choice].append(delta)
+        choices = [self._choice(generation, each, streamed=False) for each in by_choice]
+        body = self._envelope(generation, self.whole_object, choices)
+        return body | {"usage": _usage(generation.usage)}
+
+    def opening(self, generation: Generation) -> bytes:
+        return b""
+
+    def progress(self, generation: Generation, deltas: list[Delta]) -> bytes:
+        return b"".join(
+            self.chunk(generation, self._choice(generation, [delta], streamed=True))
+            for delta in deltas
+            if delta.text or delta.finish or delta.score or self._options.return_token_ids
+        )
+
+    def heartbeat(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def closing(self, generation: Generation) -> bytes:
+        last = b""
+        if self._options.stream_options.include_usage:
+            body = self._envelope(generation, self.chunk_object, [])
+            last = event(body | {"usage": _usage(generation.usage)})
+        return last + b"data: [DONE]\n\n"
+
+    def failure(self, error: RequestError) -> bytes:
+        return event(error_body(error)) + b"data: [DONE]\n\n"
+
+    def chunk(self, generation: Generation, choice: Json) -> bytes:
+        body = self._envelope(generation, self.chunk_object, [choice])
+        if self._options.stream_options.include_usage:
+            body["usage"] = None
+        return event(body)
+
+    def _choice(self, generation: Generation, deltas: list[Delta], *, streamed: bool) -> Json:
+        last = deltas[-1]
+        content = self.content(generation.choices[last.choice], deltas, streamed=streamed)
+        body = {"index": last.choice, **content, "finish_reason": last.finish}
+        if self._options.return_token_ids:
+            body["token_ids"] = [delta.token for delta in deltas if delta.token is not None]
+        return body
+
+    def _envelope(self, generation: Generation, kind: str, choices: list[Json]) -> Json:
+        return {
+            "id": f"{self.id_prefix}-{generation.request.id}",
+            "object": kind,
+            "created": self._created,
+            "model": self._model_name,
+            "choices": choices,
+        }
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

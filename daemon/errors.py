@@ -1,0 +1,15 @@
+"""Failures that a person can act on. Each message is one line that names the cause."""
+
+
+class UserError(Exception):
+    """Ends a command."""
+
+
+class RequestError(Exception):
+    """Ends one request."""
+
+    def __init__(
+        self, message: str, *, param: str | None = None, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.param, self.status, self.code = param, status, code

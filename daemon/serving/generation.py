@@ -1,0 +1,141 @@
+"""The one request type and the one stream of events that every protocol adapts."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import trio
+
+from ...models.plan import Sampling, Score
+from ...scheduler.messages import Finish, Output
+from ..errors import RequestError
+from ..text.streaming import Detokenizer, StopScanner
+from ..text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: str
+    prompts: Sequence[list[int]]
+    copies: int = 1  # Choices for each prompt.
+    sampling: Sampling
+    max_tokens: int | None = None  # None runs to the end of the context.
+    stops: Sequence[str] = ()
+    ignore_eos: bool = False
+    top_logprobs: int | None = None
+    score_prompt: bool = False
+    priority: int = 0
+    cache_salt: str = ""
+    starts_text: bool = False  # The reply is a text of its own, not the prompt's continuation.
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one step added to one choice."""
+
+    choice: int
+    text: str
+    token: int | None
+    score: Score | None
+    finish: Finish | None
+
+
+@dataclass
+class Choice:
+    """One sequence of a request, and the text that it has made so far."""
+
+    index: int
+    prompt: list[int]
+    detokenizer: Detokenizer
+    scanner: StopScanner
+    tokens: list[int] = field(default_factory=list[int])
+    prompt_scores: list[Score] = field(default_factory=list[Score])
+    cached_tokens: int = 0
+    finish: Finish | None = None
+
+    def absorb(self, output: Output) -> Delta | None:
+        if not self.tokens:
+            self.cached_tokens = output.cached_tokens
+        self.prompt_scores += output.prompt_scores
+        if output.token is None and not output.finish:
+            return None
+        text = ""
+        if output.token is not None:
+            self.tokens.append(output.token)
+            if output.finish != "stop":
+                text = self.detokenizer.add(output.token)
+        if output.finish:
+            text = self.scanner.add(text + self.detokenizer.flush()) + self.scanner.flush()
+        else:
+            text = self.scanner.add(text)
+        self.finish = "stop" if self.scanner.found else output.finish
+        return Delta(self.index, text, output.token, output.score, self.finish)
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Generation:
+    """A request under way. Its deltas wait here, so a slow reader holds up nothing else.
+
+    The context limit bounds how many can wait.
+    """
+
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self.request = request
+        prompts = (prompt for prompt in request.prompts for _ in range(request.copies))
+        self.choices = [
+            Choice(
+                index,
+                prompt,
+                Detokenizer(tokenizer, starts_text=request.starts_text),
+                StopScanner(request.stops),
+            )
+            for index, prompt in enumerate(prompts)
+        ]
+        self.started_at = time.monotonic()
+        self.first_token_at: float | None = None
+        self.error: RequestError | None = None
+        self._unfinished = len(self.choices)
+        self._deltas: list[Delta] = []
+        self._reader = trio.lowlevel.ParkingLot()
+
+    @property
+    def is_drained(self) -> bool:
+        return not self._unfinished and not self._deltas
+
+    @property
+    def usage(self) -> Usage:
+        """A prompt counts once, and as cached only as far as none of its copies computed it."""
+        copies = self.request.copies
+        families = [self.choices[at : at + copies] for at in range(0, len(self.choices), copies)]
+        return Usage(
+            prompt_tokens=sum(map(len, self.request.prompts)),
+            cached_tokens=sum(min(each.cached_tokens for each in family) for family in families),
+            completion_tokens=sum(len(choice.tokens) for choice in self.choices),
+        )
+
+    def deliver(self, choice: Choice, output: Output) -> None:
+        if delta := choice.absorb(output):
+            self.first_token_at = self.first_token_at or time.monotonic()
+            self._unfinished -= delta.finish is not None
+            self._deltas.append(delta)
+            self._reader.unpark_all()
+
+    def fail(self, error: RequestError) -> None:
+        if self._unfinished:
+            self.error = error
+            self._reader.unpark_all()
+
+    async def take(self) -> list[Delta]:
+        """Wait for deltas and return all that there are. An error comes after the last of them."""
+        while not self._deltas:
+            if self.error:
+                raise self.error
+            await self._reader.park()
+        deltas, self._deltas = self._deltas, []
+        return deltas

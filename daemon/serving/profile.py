@@ -1,0 +1,66 @@
+"""What the daemon reads from a checkpoint: everything but the weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import Struct
+
+from ...models.checkpoint.folder import Json, parse, read_json, weight_files
+from ...models.families import module_for
+from ...models.plan import Sampling
+from ..text.template import ChatTemplate, special_token_names
+from ..text.tokenizer import Tokenizer
+
+
+class _Ending(Struct):
+    eos_token_id: int | list[int] = []
+
+
+class _GenerationConfig(Struct):
+    do_sample: bool = True
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    max_new_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    end_tokens: frozenset[int]
+    sampling: Sampling
+    max_tokens: int | None
+
+
+def read_profile(folder: Path) -> Profile:
+    config = read_json(folder / "config.json")
+    module_for(config)
+    weight_files(folder)
+    tokenizer = Tokenizer(folder)
+    generation = read_json(folder / "generation_config.json", required=False)
+    defaults = parse(generation, _GenerationConfig, "generation_config.json")
+    # These sources often disagree, and a reply that runs past its end is the worse mistake.
+    end_tokens = _end_tokens(config, "config.json")
+    end_tokens |= _end_tokens(generation, "generation_config.json")
+    named_end = tokenizer.token_id(special_token_names(folder).get("eos_token", ""))
+    return Profile(
+        tokenizer=tokenizer,
+        template=ChatTemplate.load(folder, tokenizer),
+        end_tokens=end_tokens if named_end is None else end_tokens | {named_end},
+        sampling=Sampling(
+            temperature=defaults.temperature if defaults.do_sample else 0.0,
+            top_k=max(0, defaults.top_k),
+            top_p=defaults.top_p,
+            min_p=defaults.min_p,
+            repetition_penalty=defaults.repetition_penalty,
+        ),
+        max_tokens=defaults.max_new_tokens,
+    )
+
+
+def _end_tokens(fields: Json, source: str) -> frozenset[int]:
+    tokens = parse(fields, _Ending, source).eos_token_id
+    return frozenset([tokens] if isinstance(tokens, int) else tokens)

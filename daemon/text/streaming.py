@@ -1,0 +1,58 @@
+"""Text from tokens as they come, with nothing sent that would have to be taken back."""
+
+import codecs
+from collections.abc import Sequence
+
+from .tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Holds back the bytes of an unfinished character. Special tokens give no text."""
+
+    def __init__(self, tokenizer: Tokenizer, *, starts_text: bool) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._drops_space = starts_text and tokenizer.adds_leading_space
+
+    def add(self, token: int) -> str:
+        if self._tokenizer.is_special(token):
+            return ""
+        data = self._tokenizer.token_bytes(token)
+        if self._drops_space and data:
+            data, self._drops_space = data.removeprefix(b" "), False
+        return self._decoder.decode(data)
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)
+
+
+class StopScanner:
+    """Holds back text that may yet turn out to begin a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found: str | None = None
+
+    def add(self, text: str) -> str:
+        """The text that is now safe to send. Once `found` is set, the reply is over."""
+        text = self._held + text
+        if matches := [(text.find(stop), stop) for stop in self._stops if stop in text]:
+            start, self.found = min(matches)
+            self._held = ""
+            return text[:start]
+        safe = min((_unfinished_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _unfinished_start(text: str, stop: str) -> int:
+    """Where the longest tail of `text` that begins `stop` starts."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

@@ -1,0 +1,129 @@
+"""A checkpoint's tokenizer: text to tokens, and each token to its bytes."""
+
+import json
+import re
+import secrets
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+import tokenizers
+
+from ...models.checkpoint.folder import CheckpointError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level vocabularies spell visible Latin-1 bytes as themselves, and the rest from U+0100 on.
+_VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + number): byte for number, byte in enumerate(sorted({*range(256)} - _VISIBLE))
+}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "tokenizer.json"
+        self._inner = self._open()
+        added = self._inner.get_added_tokens_decoder()
+        self._added: dict[int, str] = {number: token.content for number, token in added.items()}
+        self._special: dict[int, Any] = {n: token for n, token in added.items() if token.special}
+        self._special_ids = {token.content: number for number, token in self._special.items()}
+        longest_first = sorted(self._special_ids, key=len, reverse=True)
+        self._special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        decoder = json.loads(self._inner.decoder.__getstate__() if self._inner.decoder else "{}")
+        steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        self._is_byte_level = "ByteLevel" in steps
+        # SentencePiece puts a space before a text's first word, and decoding takes it off.
+        self.adds_leading_space = bool(steps & {"Strip", "Metaspace"})
+        self._bytes: dict[int, bytes] = {}
+        # Digits pass unchanged through whatever a template does to a string.
+        self._nonce = str(secrets.randbelow(9 * 10**29) + 10**29)
+
+    def token_id(self, text: str) -> int | None:
+        return self._inner.token_to_id(text)
+
+    def is_special(self, token: int) -> bool:
+        return token in self._special
+
+    def encode(self, text: str) -> list[int]:
+        """A raw prompt: special tokens in it count, and the tokenizer adds its own, such as BOS."""
+        return _encode(self._inner, text, add_special_tokens=True)
+
+    def encode_rendered(self, render: Callable[[Any], str], data: object) -> list[int]:
+        """Encode `render(data)`. Special tokens that `data` spells stay text; `render`'s count."""
+        text = render(self._disguise(data))
+        if self._nonce not in text:
+            return _encode(self._inner, text, add_special_tokens=False)
+        literal, real_ids = self._literal_tokenizer
+        text = self._special_pattern.sub(lambda m: self._stand_in(self._special_ids[m[0]]), text)
+        disguised = rf"{self._nonce}(\d{{9}})"
+        text = re.sub(disguised, lambda match: self._special[int(match[1])].content, text)
+        tokens = _encode(literal, text, add_special_tokens=False)
+        return [real_ids.get(token, token) for token in tokens]
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text. Ids past the vocabulary add nothing."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
+        if token in self._added:
+            return self._added[token].encode()
+        piece: str = self._inner.id_to_token(token) or ""
+        if self._is_byte_level:
+            return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
+        if match := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        if self._inner.decoder is None:
+            return f" {piece}".encode() if piece else b""
+        return self._inner.decoder.decode(["a", piece]).removeprefix("a").encode()
+
+    def _disguise(self, data: object) -> object:
+        if isinstance(data, str):
+            return self._special_pattern.sub(
+                lambda match: f"{self._nonce}{self._special_ids[match[0]]:09}", data
+            )
+        if isinstance(data, list):
+            return [self._disguise(item) for item in cast(list[object], data)]
+        if isinstance(data, dict):
+            items = cast(dict[object, object], data).items()
+            return {self._disguise(key): self._disguise(value) for key, value in items}
+        return data
+
+    def _stand_in(self, token: int) -> str:
+        return f"<{self._nonce}:{token}>"
+
+    @cached_property
+    def _literal_tokenizer(self) -> tuple[Any, dict[int, int]]:
+        """One that reads special tokens as text and has a stand-in for each, with the way back."""
+        literal = self._open()
+        literal.encode_special_tokens = True
+        literal.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    self._stand_in(number),
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=token.normalized,
+                )
+                for number, token in self._special.items()
+            ]
+        )
+        return literal, {literal.token_to_id(self._stand_in(n)): n for n in self._special}
+
+    def _open(self) -> Any:
+        if not self._path.exists():
+            raise CheckpointError(f"{self._path.parent} has no tokenizer.json")
+        try:
+            inner: Any = tokenizers.Tokenizer.from_file(str(self._path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise CheckpointError(f"cannot read {self._path}: {error}") from None
+        inner.no_truncation()
+        inner.no_padding()
+        return inner
+
+
+def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool) -> list[int]:
+    # The batch form releases the GIL; `encode` would freeze the event loop even from a thread.
+    return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids

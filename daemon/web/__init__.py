@@ -1,0 +1,1 @@
+"""The HTTP machinery that the APIs and the control socket share."""

@@ -1,0 +1,84 @@
+"""A Quart application that answers every failure in JSON and keeps its connections sound."""
+
+import secrets
+from collections.abc import Callable
+
+import msgspec
+import structlog
+import trio
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, ASGISendEvent, Scope
+from quart import Response, g, request
+from quart_trio import QuartTrio
+from werkzeug.exceptions import HTTPException
+from werkzeug.routing import BaseConverter
+
+from ..errors import RequestError
+
+_LARGEST_BODY = 32 * 2**20
+_log = structlog.get_logger()
+
+
+class _AnyText(BaseConverter):
+    """The rest of the path. Unlike `path`, it may start with a slash, as a model's folder does."""
+
+    regex = ".+"
+    part_isolating = False
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(body), status, content_type="application/json")
+
+
+def request_id() -> str:
+    return g.setdefault("request_id", secrets.token_hex(12))
+
+
+def new_app(error_body: Callable[[RequestError], object]) -> QuartTrio:
+    app = QuartTrio(__name__, static_folder=None)
+    app.url_map.converters["any_text"] = _AnyText
+    app.url_map.merge_slashes = False
+    # The time-out would cap a whole stream, not the gaps in it.
+    app.config["RESPONSE_TIMEOUT"] = None
+    app.config["MAX_CONTENT_LENGTH"] = _LARGEST_BODY
+
+    async def answer_error(error: Exception) -> Response:
+        refusal = _as_request_error(error)
+        response = json_response(error_body(refusal), refusal.status)
+        # The body may be unread, and hypercorn would then hang on the connection's next request.
+        response.headers["Connection"] = "close"
+        return response
+
+    async def label(response: Response) -> Response:
+        response.headers["x-request-id"] = request_id()
+        return response
+
+    app.register_error_handler(Exception, answer_error)
+    app.after_request(label)
+    inner = app.asgi_app
+
+    async def finish_responses(
+        scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
+    ) -> None:
+        """Hypercorn cleans up inside the last send, which Quart would cancel as a disconnect."""
+
+        async def shielded_send(event: ASGISendEvent) -> None:
+            is_last = event["type"] == "http.response.body" and not event.get("more_body")
+            with trio.CancelScope(shield=is_last):
+                await send(event)
+
+        await inner(scope, receive, shielded_send)
+
+    app.asgi_app = finish_responses
+    return app
+
+
+def _as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, HTTPException) and error.code == 413:
+        return RequestError(f"the body is larger than {_LARGEST_BODY:,} bytes", status=413)
+    if isinstance(error, HTTPException):
+        message = f"{error.name}: {request.method} {request.path}"
+        return RequestError(message, status=error.code or 400)
+    _log.error("request handler failed", request=request_id(), exc_info=error)
+    return RequestError(f"internal error; the log has it under {request_id()}", status=500)

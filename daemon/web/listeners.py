@@ -1,0 +1,72 @@
+"""Binding sockets, and serving an application on them."""
+
+import errno
+import fcntl
+import logging
+import os
+import socket
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import contextmanager
+from pathlib import Path
+
+import hypercorn
+import hypercorn.trio
+from quart_trio import QuartTrio
+
+from ..errors import UserError
+
+_BACKLOG = 1024
+_LONGEST_SOCKET_PATH = 103  # On macOS; Linux allows four more.
+# Longer than clients keep idle connections, so that they close first and never race us.
+_KEEP_ALIVE_SECONDS = 120.0
+_GRACE_SECONDS = 1.0
+
+
+def listen_on_port(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, TypeError) as error:
+        taken = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
+        reason = "the port is in use; choose another with --port" if taken else error
+        raise UserError(f"cannot listen on {host}:{port}: {reason}") from None
+
+
+@contextmanager
+def listen_on_path(path: Path) -> Generator[socket.socket]:
+    """A socket that only this user can reach. The lock tells a live one from a stale one."""
+    if len(os.fsencode(path)) > _LONGEST_SOCKET_PATH:
+        raise UserError(f"{path} is too long for a socket; set TREADLE_HOME to a shorter path")
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = path.with_suffix(".lock").open("w")
+    except OSError as error:
+        raise UserError(f"cannot write to {path.parent}: {error.strerror}") from None
+    with lock, socket.socket(socket.AF_UNIX) as listener:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"another treadle is running with {path}; stop it, or set TREADLE_HOME"
+            ) from None
+        path.unlink(missing_ok=True)
+        listener.bind(str(path))
+        try:
+            path.chmod(0o600)  # Before listening, so nobody can have connected.
+            listener.listen(_BACKLOG)
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
+
+
+async def serve_on(
+    listener: socket.socket, app: QuartTrio, until: Callable[[], Awaitable[None]]
+) -> None:
+    config = hypercorn.Config()
+    config.bind = [f"fd://{os.dup(listener.fileno())}"]  # Hypercorn closes what it is given.
+    config.backlog = _BACKLOG
+    config.keep_alive_timeout = _KEEP_ALIVE_SECONDS
+    config.graceful_timeout = _GRACE_SECONDS
+    config.include_server_header = False
+    config.errorlog = logging.getLogger("hypercorn")
+    await hypercorn.trio.serve(app, config, shutdown_trigger=until)  # pyright: ignore[reportUnknownMemberType]

@@ -1,0 +1,86 @@
+"""`treadle serve` starting, refusing to start, and stopping."""
+
+import shlex
+import signal
+import subprocess
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from support.checkpoints import change_json, copy_checkpoint
+from support.daemons import COMMAND, environment, eventually, serving, short_home
+
+
+def refusal(*arguments, home=None):
+    with short_home() as own_home:
+        result = subprocess.run(
+            [*COMMAND, "serve", "--port", "0", *map(str, arguments)],
+            env=environment(home or own_home) | {"HF_HUB_OFFLINE": "1"},
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, result.stdout) == (1, "")
+    return line
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: truncate(folder / "config.json"), "cannot read"),
+        (lambda folder: truncate(folder / "model.safetensors"), "model.safetensors is truncated"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
+        (lambda folder: truncate(folder / "tokenizer.json"), "tokenizer.json"),
+        (lambda folder: (folder / "chat_template.jinja").write_text("{% if"), "not valid Jinja"),
+        (lambda folder: change_json(folder / "config.json", model_type="t5"), "'t5' is not"),
+        (lambda folder: change_json(folder / "config.json", head_dim=8), "has shape"),
+    ],
+)
+def test_a_broken_checkpoint_gets_one_line(tmp_path, damage, complaint):
+    damage(copy_checkpoint("qwen3", tmp_path / "model"))
+    assert complaint in refusal(tmp_path / "model")
+
+
+def test_a_missing_model_gets_one_line(tmp_path):
+    assert "does not exist" in refusal(tmp_path / "absent")
+    assert "not downloaded" in refusal("nobody/nothing")
+
+
+def test_a_bad_cache_size_gets_one_line(checkpoint):
+    assert "'lots' is not a size" in refusal(checkpoint, "--kv-cache", "lots")
+    assert "raise --kv-cache" in refusal(checkpoint, "--kv-cache", "1KiB")
+
+
+def test_a_second_daemon_takes_neither_port_nor_socket(daemon, checkpoint):
+    assert "port is in use" in refusal(checkpoint, "--port", httpx.URL(daemon.url).port)
+    assert "another treadle is running" in refusal(checkpoint, home=daemon.home)
+    assert daemon.status()["id"] == daemon.model
+
+
+def test_the_printed_curl_line_works(tmp_path):
+    with serving(copy_checkpoint("qwen3", tmp_path / "it's $HOME")) as daemon:
+        (line,) = (line for line in daemon.output.splitlines() if line.startswith("  curl"))
+        _, url, _, _, _, data = shlex.split(line)
+        assert daemon.http.post(url, content=data).json()["model"] == daemon.model
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_no_worker_outlives_the_daemon(checkpoint, stop):
+    with serving(checkpoint) as daemon:
+        worker = psutil.Process(daemon.status()["worker_pid"])
+        stream = daemon.chat(stream=True, max_tokens=29_000, extra_body={"ignore_eos": True})
+        daemon.process.send_signal(stop)
+        if stop != signal.SIGKILL:
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(stream)
+            assert daemon.process.wait(30) == 0
+            assert "Traceback" not in daemon.output
+        eventually(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)

@@ -1,0 +1,93 @@
+"""Readers that leave, stall or wait, over real sockets."""
+
+import json
+import random
+import socket
+
+import httpx
+import psutil
+import pytest
+
+from support.daemons import eventually
+
+ENDLESS = {"prompt": [5], "max_tokens": 29_000, "ignore_eos": True}
+
+
+def long_prompt(seed, length=29_000):
+    return random.Random(seed).choices(range(320), k=length)
+
+
+def wait_until_idle(daemon):
+    def idle_status():
+        status = daemon.status()
+        return status["running"] == status["waiting"] == status["pages_in_use"] == 0 and status
+
+    return eventually(idle_status)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("stage", ["prefill", "decode"])
+def test_a_hang_up_stops_the_work(daemon, stage, stream):
+    before = wait_until_idle(daemon)["computed_tokens"]
+    body = {"prompt": long_prompt(stream)} if stage == "prefill" else ENDLESS
+    with daemon.send_raw("/v1/completions", body | {"stream": stream}):
+        eventually(lambda: daemon.status()["computed_tokens"] > before + 10)
+    assert wait_until_idle(daemon)["computed_tokens"] - before < 29_000
+
+
+def test_a_hang_up_in_the_queue_computes_nothing(daemon):
+    wait_until_idle(daemon)
+    with daemon.send_raw("/v1/completions", ENDLESS | {"n": 64}):
+        eventually(lambda: daemon.status()["running"] == 64)
+        with daemon.send_raw("/v1/completions", {"prompt": long_prompt(2, 50)}):
+            eventually(lambda: daemon.status()["waiting"] == 1)
+        eventually(lambda: daemon.status()["waiting"] == 0)
+    wait_until_idle(daemon)
+    assert daemon.complete(long_prompt(2, 50)).usage.prompt_tokens_details.cached_tokens == 0
+
+
+def test_a_stalled_reader_holds_up_nobody_and_loses_nothing(daemon):
+    # About 6 MB, which is more than the sockets between can hold.
+    body = ENDLESS | {"max_tokens": 400, "n": 16, "logprobs": 20, "stream": True}
+    before = wait_until_idle(daemon)["computed_tokens"]
+    with daemon.send_raw("/v1/completions", body, receive_buffer=4096) as stalled:
+        eventually(lambda: daemon.status()["computed_tokens"] == before + 16 * 400)
+        assert daemon.chat().usage.completion_tokens > 0
+        events = 0
+        for line in stalled.makefile("rb"):
+            events += line.startswith(b"data: {")
+            if line.startswith(b"data: [DONE]"):
+                break
+    assert events == 16 * 400
+
+
+def test_a_waiting_stream_gets_heartbeats(daemon):
+    wait_until_idle(daemon)
+    body = {"prompt": [5], "stream": True}
+    with daemon.send_raw("/v1/completions", ENDLESS | {"n": 64}) as blocker:
+        eventually(lambda: daemon.status()["running"] == 64)
+        with daemon.http.stream("POST", "/v1/completions", json=body) as response:
+            lines = filter(None, response.iter_lines())
+            assert [next(lines) for _ in range(4)] == [": keep-alive"] * 4
+            blocker.shutdown(socket.SHUT_RDWR)
+            assert list(lines)[-1] == "data: [DONE]"
+
+
+def test_the_server_closes_when_asked_to(daemon):
+    with socket.create_connection(("127.0.0.1", httpx.URL(daemon.url).port), 30) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
+        assert connection.makefile("rb").read().endswith(b'{"status":"ok"}')
+
+
+def test_early_refusals_leave_nothing_behind(daemon):
+    process = psutil.Process(daemon.process.pid)
+    descriptors = process.num_fds()
+    for _ in range(30):
+        assert daemon.http.post("/v1/nothing", content=b"x" * 1000).status_code == 404
+        assert daemon.http.get("/health").status_code == 200
+    eventually(lambda: process.num_fds() <= descriptors + 2, seconds=20)
+
+
+def test_a_body_may_start_with_a_byte_order_mark(daemon):
+    body = json.dumps({"prompt": "a"}).encode("utf-8-sig")
+    assert daemon.http.post("/v1/completions", content=body).status_code == 200
