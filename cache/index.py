@@ -61,7 +61,7 @@ class PrefixCache:
 
     def deepest_hit(self, chain: TokenChain, limit: int, known: int = 0) -> int:
         """The deepest boundary in `known` to `limit` where every group can resume, or `known`."""
-        deepest = self._known_history(chain, limit, known)
+        deepest = self.known_history(chain, limit, known)
         others = [shelf for shelf in self.pages.shelves if not shelf.group.keeps_history]
         for boundary in range(deepest, known, -self.layout.alignment):
             if all(
@@ -78,7 +78,7 @@ class PrefixCache:
         hit = self.deepest_hit(lease.chain, limit, lease.committed)
         if self.layout.needs_checkpoints and any(g.keeps_history for g in self.layout.groups):
             # Two prompts part here, so a third may well do the same.
-            lease.checkpoints.add(self._known_history(lease.chain, limit, hit))
+            lease.checkpoints.add(self.known_history(lease.chain, limit, hit))
         if hit == lease.committed:
             return
         for shelf, table in self._tables(lease):
@@ -178,7 +178,7 @@ class PrefixCache:
     def _tables(self, lease: Lease) -> "Iterator[tuple[Shelf, array[int]]]":
         return zip(self.pages.shelves, lease.tables, strict=True)
 
-    def _known_history(self, chain: TokenChain, limit: int, known: int) -> int:
+    def known_history(self, chain: TokenChain, limit: int, known: int) -> int:
         """The deepest boundary within `limit` for the groups that keep history."""
         for shelf in self.pages.shelves:
             if shelf.group.keeps_history:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ..models.plan import Outcome, Plan
-from .messages import Output
+from .jobs import Output
 from .policy import Batch, Scheduler
 
 

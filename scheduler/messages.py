@@ -2,14 +2,12 @@
 
 import struct
 from collections.abc import Iterator
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from ..models.plan import Sampling, Score
-
-Finish = Literal["stop", "length"]
+from .jobs import Output, Submit
 
 
 class Load(Struct, tag=True, frozen=True, kw_only=True):
@@ -20,22 +18,12 @@ class Load(Struct, tag=True, frozen=True, kw_only=True):
     use_kernels: bool = True
 
 
-class Submit(Struct, tag=True, frozen=True, kw_only=True):
-    """A sequence to generate. Its prompt and `max_tokens` must fit the context limit."""
-
-    id: int
-    prompt: list[int]
-    max_tokens: int
-    sampling: Sampling = Sampling()
-    stop_tokens: frozenset[int] = frozenset()
-    top_logprobs: int | None = None
-    score_prompt: bool = False
-    priority: int = 0  # Lower goes first.
-    cache_salt: str = ""
-
-
 class Cancel(Struct, tag=True, frozen=True):
     id: int
+
+
+class ClearCache(Struct, tag=True, frozen=True):
+    """Forget every cached page that no sequence holds."""
 
 
 class Ready(Struct, tag=True, frozen=True, kw_only=True):
@@ -54,17 +42,6 @@ class Refused(Struct, tag=True, frozen=True):
     reason: str
 
 
-class Output(Struct, array_like=True):
-    """One sequence's news from one step."""
-
-    id: int
-    cached_tokens: int
-    token: int | None = None
-    score: Score | None = None
-    prompt_scores: list[Score] = []  # They continue from the prompt's second token.
-    finish: Finish | None = None
-
-
 class Occupancy(Struct, frozen=True, array_like=True):
     running: int = 0
     waiting: int = 0
@@ -80,7 +57,7 @@ class Report(Struct, tag=True, frozen=True):
     occupancy: Occupancy
 
 
-Command = Load | Submit | Cancel
+Command = Load | Submit | Cancel | ClearCache
 Event = Ready | Refused | Report
 
 _LENGTH = struct.Struct("<I")

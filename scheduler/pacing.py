@@ -1,6 +1,8 @@
 """How much prefill a step may take, from what recent steps cost."""
 
 import math
+from collections import deque
+from statistics import median_low
 
 from ..models.plan import Plan
 
@@ -10,13 +12,11 @@ _STREAMING_DECODES = 3
 # With nobody streaming, steps are still kept short enough to notice arrivals and hang-ups.
 _QUIET_SECONDS = 1.0
 _FIRST_WORK = 64.0
-_LEAST_WORK = 16.0
+_LEAST_WORK = 20.0
 # The context at which a token's attention costs as much as the rest of it, near enough.
 _ATTENTION_HORIZON = 8192
-_MEMORY = 0.7
+_REMEMBERED_STEPS = 8
 _CLOCK_TICK = 1e-6
-# A step that compiles something takes far longer than its like will again.
-_LARGEST_SURPRISE = 3.0
 
 
 def work(start: int, count: int) -> float:
@@ -31,33 +31,33 @@ def tokens_within(budget: float, start: int) -> int:
 
 
 class Pacer:
+    """Trusts the best of recent steps: one that compiles something says nothing of the next."""
+
     def __init__(self) -> None:
-        self._decode_seconds = 0.0
-        # Decaying sums, so that large steps, which say most about the rate, count most.
-        self._prefill_work = 0.0
-        self._prefill_seconds = 0.0
+        self._decode_seconds: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
+        self._work_per_second: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
 
     def prefill_budget(self, *, streaming: bool) -> float:
-        if not self._prefill_work:
+        if not self._work_per_second:
             return _FIRST_WORK
         seconds = _QUIET_SECONDS
         if streaming:
-            seconds = max(_STREAMING_SECONDS, _STREAMING_DECODES * self._decode_seconds)
-        return max(_LEAST_WORK, seconds * self._prefill_work / self._prefill_seconds)
+            seconds = max(_STREAMING_SECONDS, _STREAMING_DECODES * self._decode_cost)
+        return max(_LEAST_WORK, seconds * max(self._work_per_second))
 
     def observe(self, plan: Plan, seconds: float) -> None:
         if plan.only_decodes:
-            known = self._decode_seconds or seconds
-            seconds = min(seconds, _LARGEST_SURPRISE * known)
-            self._decode_seconds = _MEMORY * known + (1 - _MEMORY) * seconds
+            self._decode_seconds.append(seconds)
             return
         done = sum(work(p.start, len(p.tokens)) for p in plan.pieces if len(p.tokens) > 1)
-        if done < _LEAST_WORK / 2:
-            return
         # Any step pays about one decode step for reading the weights.
-        seconds = max(seconds - self._decode_seconds, seconds / 4, _CLOCK_TICK)
-        if self._prefill_work:
-            expected = done * self._prefill_seconds / self._prefill_work
-            seconds = min(seconds, _LARGEST_SURPRISE * expected)
-        self._prefill_work = _MEMORY * self._prefill_work + done
-        self._prefill_seconds = _MEMORY * self._prefill_seconds + seconds
+        rate = done / max(seconds - self._decode_cost, seconds / 2, _CLOCK_TICK)
+        # A short prompt is mostly fixed cost, so it can show that we are faster but not slower.
+        filled_budget = done >= self.prefill_budget(streaming=True) / 2
+        if done and (filled_budget or rate > max(self._work_per_second, default=0)):
+            self._work_per_second.append(rate)
+
+    @property
+    def _decode_cost(self) -> float:
+        # The median, since a step that overlapped a slow one can seem to take no time.
+        return median_low(self._decode_seconds or [0.0])

@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from itertools import count
 
 from ..cache.chain import root_digest
+from ..cache.history import History
 from ..cache.index import Lease, PrefixCache
 from ..models.plan import Outcome, Plan
-from .messages import Occupancy, Output, Submit
+from .jobs import Output, Submit
+from .messages import Occupancy
 from .pacing import Pacer, tokens_within, work
 from .sequence import Sequence
 
@@ -46,6 +48,7 @@ class Scheduler:
         self.cache = cache
         self._identity, self._limits = model_identity, limits
         self._pacer = Pacer()
+        self._history = History(cache)
         self._sequences: dict[int, Sequence] = {}
         self._running: dict[Sequence, Lease] = {}
         self._chosen: dict[Sequence, int] = {}  # Token counts in the step being planned.
@@ -213,6 +216,9 @@ class Scheduler:
             self._overtakes[each] += 1
         self._overtakes.pop(sequence, None)
         self._may_admit = True  # It may have been what held others back.
+        if not sequence.was_admitted:
+            sequence.was_admitted = True
+            sequence.miss = self._history.explain_miss(sequence.chain, sequence.reusable)
         lease = self.cache.open(sequence.chain, sequence.checkpoints)
         sequence.lease = self._running[sequence] = lease
         return lease
@@ -258,6 +264,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         if lease := self._running.pop(sequence, None):
+            self._history.remember(sequence.chain, lease.committed)
             self.cache.close(lease)
             sequence.suspend()
         self._chosen.pop(sequence, None)

@@ -3,20 +3,22 @@
 from ..cache.chain import TokenChain
 from ..cache.index import Lease
 from ..models.plan import Draw, Outcome, Piece
-from .messages import Finish, Output, Submit
+from .jobs import Finish, Output, Submit
 
 
 class Sequence:
     def __init__(self, request: Submit, arrival: int, root: bytes) -> None:
         self.request = request
         self.rank = (request.priority, arrival)  # The lower may preempt the higher.
-        self.chain = TokenChain(root, request.prompt)
+        self.chain = TokenChain(root, request.prompt + request.generated)
         self.checkpoints: set[int] = set()
         self.lease: Lease | None = None  # None while it waits.
         # For each step under way that picks a token for it: which of that step's picks.
         self._awaited_picks: list[int] = []
         self.expected_hit = 0  # While it waits: what the cache held when last asked.
-        self._scored = 0 if request.score_prompt else len(request.prompt) - 1
+        self.was_admitted = False
+        self.miss: str | None = None
+        self._scored = request.prompt_scores if request.score_prompt else len(request.prompt) - 1
         self._cached_tokens = len(request.prompt)
 
     @property
@@ -87,8 +89,9 @@ class Sequence:
         finish = self._finish(piece, outcome.token)
         if outcome.token is None and not scores and not finish:
             return None
+        miss, self.miss = self.miss, None
         return Output(
-            self.request.id, self._cached_tokens, outcome.token, outcome.score, scores, finish
+            self.request.id, self._cached_tokens, outcome.token, outcome.score, scores, finish, miss
         )
 
     def _finish(self, piece: Piece, token: int | None) -> Finish | None:

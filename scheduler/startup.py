@@ -12,11 +12,13 @@ from ..models.load import load_model
 from ..models.plan import Sampling
 from ..models.runner import Runner
 from .engine import Engine
-from .messages import Load, Ready, Submit
+from .jobs import Submit
+from .messages import Load, Ready
 from .policy import Limits, Scheduler
 
 _SMALLEST_CONTEXT = 32
-_WARM_UP_TOKENS = 24
+_WARM_UP_TOKENS = 300  # Enough for both roads through attention.
+_WARM_UP_REPLY = 3
 # Between them these use every sampling operation, each of which a GPU compiles on first use.
 _WARM_UP_SAMPLINGS = (
     Sampling(),
@@ -38,10 +40,11 @@ def start_engine(order: Load) -> tuple[Engine, Ready]:
         )
     choice = choose_forward(model, device, use_kernels=order.use_kernels)
     runner, cache = Runner(model, choice.forward), PrefixCache(layout, budget)
+    context_limit = layout.longest_context(budget, model.max_positions)
     if device.dialect:
-        _warm_up(Engine(Scheduler(cache, "warm-up", Limits()), runner))
+        _warm_up(Engine(Scheduler(cache, "warm-up", Limits()), runner), context_limit)
     ready = Ready(
-        context_limit=layout.longest_context(budget, model.max_positions),
+        context_limit=context_limit,
         vocab_size=model.vocab_size,
         weight_bytes=weight_bytes,
         kv_budget=budget,
@@ -52,14 +55,14 @@ def start_engine(order: Load) -> tuple[Engine, Ready]:
     return Engine(Scheduler(cache, identity(folder), Limits()), runner), ready
 
 
-def _warm_up(engine: Engine) -> None:
+def _warm_up(engine: Engine, context_limit: int) -> None:
     for samplings in (_WARM_UP_SAMPLINGS[:1], _WARM_UP_SAMPLINGS[1:], _WARM_UP_SAMPLINGS):
         for number, sampling in enumerate(samplings):
             engine.scheduler.add(
                 Submit(
                     id=number,
-                    prompt=[number] * _WARM_UP_TOKENS,
-                    max_tokens=3,
+                    prompt=[number] * min(_WARM_UP_TOKENS, context_limit - _WARM_UP_REPLY),
+                    max_tokens=_WARM_UP_REPLY,
                     sampling=sampling,
                     top_logprobs=2 if sampling.temperature else None,
                 )

@@ -14,7 +14,18 @@ from typing import NoReturn
 
 from ..models.checkpoint.folder import CheckpointError
 from .engine import Engine
-from .messages import Cancel, Command, Event, Load, Refused, Report, Submit, command_reader, frame
+from .jobs import Submit
+from .messages import (
+    Cancel,
+    ClearCache,
+    Command,
+    Event,
+    Load,
+    Refused,
+    Report,
+    command_reader,
+    frame,
+)
 from .startup import start_engine
 
 _IDLE_SECONDS = 60.0
@@ -71,6 +82,8 @@ def _obey(engine: Engine, command: Command) -> None:
             engine.scheduler.add(command)
         case Cancel():
             engine.scheduler.cancel(command.id)
+        case ClearCache():
+            engine.scheduler.cache.pages.forget_cold()
         case Load():
             raise ValueError("a worker loads one model")
 

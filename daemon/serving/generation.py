@@ -3,14 +3,16 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
 
+import msgspec
 import trio
 
 from ...models.plan import Sampling, Score
-from ...scheduler.messages import Finish, Output
+from ...scheduler.jobs import Finish, Output, Submit
 from ..errors import RequestError
 from ..text.streaming import Detokenizer, StopScanner
-from ..text.tokenizer import Tokenizer
+from .profile import Profile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +53,13 @@ class Choice:
     tokens: list[int] = field(default_factory=list[int])
     prompt_scores: list[Score] = field(default_factory=list[Score])
     cached_tokens: int = 0
+    miss: str | None = None
     finish: Finish | None = None
 
     def absorb(self, output: Output) -> Delta | None:
         if not self.tokens:
             self.cached_tokens = output.cached_tokens
+            self.miss = self.miss or output.miss
         self.prompt_scores += output.prompt_scores
         if output.token is None and not output.finish:
             return None
@@ -85,14 +89,15 @@ class Generation:
     The context limit bounds how many can wait.
     """
 
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Request, profile: Profile, context_limit: int) -> None:
         self.request = request
+        self._profile, self._context_limit = profile, context_limit
         prompts = (prompt for prompt in request.prompts for _ in range(request.copies))
         self.choices = [
             Choice(
                 index,
                 prompt,
-                Detokenizer(tokenizer, starts_text=request.starts_text),
+                Detokenizer(profile.tokenizer, starts_text=request.starts_text),
                 StopScanner(request.stops),
             )
             for index, prompt in enumerate(prompts)
@@ -119,6 +124,24 @@ class Generation:
             completion_tokens=sum(len(choice.tokens) for choice in self.choices),
         )
 
+    def submission(self, number: int, choice: Choice) -> Submit:
+        """What any worker needs in order to go on with `choice` from where it stands."""
+        request, room = self.request, self._context_limit - len(choice.prompt)
+        seed = _seed_of_copy(request.sampling.seed, choice.index % request.copies)
+        return Submit(
+            id=number,
+            prompt=choice.prompt,
+            max_tokens=room if request.max_tokens is None else min(room, request.max_tokens),
+            sampling=msgspec.structs.replace(request.sampling, seed=seed),
+            stop_tokens=frozenset() if request.ignore_eos else self._profile.end_tokens,
+            top_logprobs=request.top_logprobs,
+            score_prompt=request.score_prompt,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+            generated=list(choice.tokens),
+            prompt_scores=len(choice.prompt_scores),
+        )
+
     def deliver(self, choice: Choice, output: Output) -> None:
         if delta := choice.absorb(output):
             self.first_token_at = self.first_token_at or time.monotonic()
@@ -139,3 +162,8 @@ class Generation:
             await self._reader.park()
         deltas, self._deltas = self._deltas, []
         return deltas
+
+
+def _seed_of_copy(seed: int, copy: int) -> int:
+    """Hashed, so that one seed's second choice is not the next seed's first."""
+    return int.from_bytes(sha256(f"{seed} {copy}".encode()).digest()[:8])

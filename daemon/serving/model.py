@@ -3,13 +3,11 @@
 import time
 from collections.abc import Generator
 from contextlib import contextmanager
-from hashlib import sha256
 from itertools import count
 
-import msgspec
 import structlog
 
-from ...scheduler.messages import Cancel, Occupancy, Ready, Report, Submit
+from ...scheduler.messages import Cancel, Occupancy, Ready, Report
 from ..errors import RequestError
 from .generation import Choice, Generation, Request
 from .process import WorkerProcess
@@ -53,12 +51,12 @@ class LoadedModel:
         """Run a request that has passed `check`. Leaving the block stops what is left of it."""
         if self._failure:
             raise self._failure
-        generation = Generation(request, self.profile.tokenizer)
+        generation = Generation(request, self.profile, self.ready.context_limit)
         numbers = [next(self._numbers) for _ in generation.choices]
         try:
             for number, choice in zip(numbers, generation.choices, strict=True):
                 self._live[number] = generation, choice
-                self.worker.send(self._submission(number, request, choice))
+                self.worker.send(generation.submission(number, choice))
             yield generation
         finally:
             for number in numbers:
@@ -85,21 +83,6 @@ class LoadedModel:
             generation.fail(error)
         self._live.clear()
 
-    def _submission(self, number: int, request: Request, choice: Choice) -> Submit:
-        room = self.ready.context_limit - len(choice.prompt)
-        seed = _seed_of_copy(request.sampling.seed, choice.index % request.copies)
-        return Submit(
-            id=number,
-            prompt=choice.prompt,
-            max_tokens=room if request.max_tokens is None else min(room, request.max_tokens),
-            sampling=msgspec.structs.replace(request.sampling, seed=seed),
-            stop_tokens=frozenset() if request.ignore_eos else self.profile.end_tokens,
-            top_logprobs=request.top_logprobs,
-            score_prompt=request.score_prompt,
-            priority=request.priority,
-            cache_salt=request.cache_salt,
-        )
-
     def _log_summary(self, generation: Generation) -> None:
         usage, finishes = generation.usage, {choice.finish for choice in generation.choices}
         _log.info(
@@ -112,8 +95,3 @@ class LoadedModel:
             cached_tokens=usage.cached_tokens,
             completion_tokens=usage.completion_tokens,
         )
-
-
-def _seed_of_copy(seed: int, copy: int) -> int:
-    """Hashed, so that one seed's second choice is not the next seed's first."""
-    return int.from_bytes(sha256(f"{seed} {copy}".encode()).digest()[:8])

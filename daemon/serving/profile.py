@@ -44,6 +44,7 @@ def read_profile(folder: Path) -> Profile:
     defaults = parse(generation, _GenerationConfig, "generation_config.json")
     # These sources often disagree, and a reply that runs past its end is the worse mistake.
     end_tokens = _end_tokens(config, "config.json")
+    end_tokens |= _end_tokens(config.get("text_config") or {}, "config.json, text_config")
     end_tokens |= _end_tokens(generation, "generation_config.json")
     named_end = tokenizer.token_id(special_token_names(folder).get("eos_token", ""))
     return Profile(

@@ -11,7 +11,7 @@ from treadle.models.families import module_for
 from treadle.models.layers.linear import Joined, QuantizedMatrix
 from treadle.models.layers.rope import Rope
 from treadle.models.load import load_model
-from treadle.scheduler.messages import Submit
+from treadle.scheduler.jobs import Submit
 
 
 def rewrite_tensors(folder, change):

@@ -5,7 +5,7 @@ import pytest
 
 from support.checkpoints import folder_of
 from support.engines import ON_GPU, OPERATIONS, engine_for
-from treadle.scheduler.messages import Submit
+from treadle.scheduler.jobs import Submit
 
 # The stand-in for Metal allocates as no GPU does.
 real_operations = pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from support.engines import run, tokens_of
 from support.simulation import LAYOUTS, VOCABULARY, simulated_engine, true_reply
-from treadle.scheduler.messages import Submit
+from treadle.scheduler.jobs import Submit
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 PAGE_BYTES = 2 * 16 * 4 * 4  # Of the layout "full".
@@ -121,6 +121,39 @@ def test_a_third_prompt_resumes_where_two_parted(layout):
     engine, _ = simulated_engine(layout)
     replies = [run(engine, submit(n, text(330) + text(200, n + 1)))[0] for n in range(3)]
     assert replies[2][0].cached_tokens == 320
+
+
+def test_a_miss_says_why():
+    engine, _ = simulated_engine("recurrent")
+
+    def miss(prompt):
+        return run(engine, submit(0, prompt))[0][0].miss
+
+    other = [token + 1 for token in text(200, 1)]
+    assert miss(text(330)) == "first seen"
+    assert miss(text(330)) is None
+    assert miss([*text(325), 99, *other]) == "diverged at token 325"
+    assert miss(text(100) + other) == "no checkpoint"
+    engine.scheduler.cache.pages.forget_cold()
+    assert miss(text(330)) == "evicted"
+
+
+def test_a_sequence_goes_on_from_what_another_worker_delivered():
+    reply = true_reply(text(50), 20)
+    (outputs,) = run(simulated_engine()[0], submit(0, text(50), 20, generated=reply[:7]))
+    assert (tokens_of(outputs), outputs[-1].finish) == (reply[7:], "length")
+
+
+def test_slow_first_uses_and_short_prompts_do_not_shrink_later_chunks():
+    engine, device = simulated_engine(step_seconds=0.02, token_seconds=3e-5)
+    run(engine, submit(0, text(3000)))
+    for number in range(20):
+        device.step_seconds = 2.0 if number % 3 else 0.02
+        run(engine, submit(0, text(2000 if number % 4 == 0 else 30, number + 1)))
+    device.step_seconds = 0.02
+    device.plans.clear()
+    run(engine, submit(0, text(2000, 99)))
+    assert len(device.plans) == 1
 
 
 def test_salts_keep_caches_apart():

@@ -1,0 +1,46 @@
+"""Which prefixes have been seen, cached or not, so that a miss can be explained."""
+
+from array import array
+from bisect import bisect_left
+from collections import OrderedDict
+
+from .chain import TokenChain
+from .index import PrefixCache
+from .layout import BLOCK_TOKENS
+
+_MOST_BLOCKS = 2**16
+
+
+class History:
+    def __init__(self, cache: PrefixCache) -> None:
+        self._cache = cache
+        # For each prefix, the block or less that last followed it. Oldest first.
+        self._following: OrderedDict[bytes, array[int]] = OrderedDict()
+
+    def remember(self, chain: TokenChain, length: int) -> None:
+        # Deepest first, so that a prefix is never forgotten before its continuations.
+        for start in reversed(range(0, length + 1, BLOCK_TOKENS)):
+            name = chain.digest(start)
+            self._following[name] = chain.tokens[start : min(start + BLOCK_TOKENS, length)]
+            self._following.move_to_end(name)
+        while len(self._following) > _MOST_BLOCKS:
+            self._following.popitem(last=False)
+
+    def explain_miss(self, chain: TokenChain, limit: int) -> str | None:
+        """Why the cache cannot supply `limit` tokens; None if it can, to the last boundary."""
+        boundary_before = self._cache.layout.boundary_before
+        hit = self._cache.deepest_hit(chain, limit)
+        if hit == boundary_before(limit):
+            return None
+        starts = range(0, limit + 1, BLOCK_TOKENS)
+        known = bisect_left(starts, True, key=lambda at: chain.digest(at) not in self._following)
+        if not known:
+            return "first seen"
+        seen = starts[known - 1]
+        if boundary_before(seen) > hit:
+            return (
+                "no checkpoint" if self._cache.known_history(chain, limit, hit) > hit else "evicted"
+            )
+        pairs = zip(self._following[chain.digest(seen)], chain.tokens[seen:], strict=False)
+        parting = next((at for at, (old, new) in enumerate(pairs, seen) if old != new), 0)
+        return f"diverged at token {parting}" if parting else "first seen"
