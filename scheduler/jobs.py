@@ -36,3 +36,4 @@ class Output(Struct, array_like=True):
     prompt_scores: list[Score] = []  # They continue from the prompt's second token.
     finish: Finish | None = None
     miss: str | None = None  # Why more was not cached. Only a sequence's first output says.
+    queued_seconds: float = 0.0  # From its arrival at this worker to its first admission.

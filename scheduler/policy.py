@@ -8,7 +8,8 @@
   preempted meanwhile has lost its lease, and its results are dropped.
 """
 
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
 
@@ -44,9 +45,15 @@ class Batch:
 
 
 class Scheduler:
-    def __init__(self, cache: PrefixCache, model_identity: str, limits: Limits) -> None:
+    def __init__(
+        self,
+        cache: PrefixCache,
+        model_identity: str,
+        limits: Limits,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
         self.cache = cache
-        self._identity, self._limits = model_identity, limits
+        self._identity, self._limits, self._clock = model_identity, limits, clock
         self._pacer = Pacer()
         self._history = History(cache)
         self._sequences: dict[int, Sequence] = {}
@@ -79,7 +86,7 @@ class Scheduler:
 
     def add(self, request: Submit) -> None:
         root = root_digest(self._identity, request.cache_salt)
-        sequence = Sequence(request, next(self._arrivals), root)
+        sequence = Sequence(request, next(self._arrivals), root, self._clock())
         sequence.expected_hit = self.cache.deepest_hit(sequence.chain, sequence.reusable)
         if self.cache.layout.needs_checkpoints:
             self._place_checkpoints(sequence)
@@ -216,8 +223,8 @@ class Scheduler:
             self._overtakes[each] += 1
         self._overtakes.pop(sequence, None)
         self._may_admit = True  # It may have been what held others back.
-        if not sequence.was_admitted:
-            sequence.was_admitted = True
+        if sequence.queued_seconds is None:
+            sequence.queued_seconds = self._clock() - sequence.arrived_at
             sequence.miss = self._history.explain_miss(sequence.chain, sequence.reusable)
         lease = self.cache.open(sequence.chain, sequence.checkpoints)
         sequence.lease = self._running[sequence] = lease

@@ -7,7 +7,7 @@ from .jobs import Finish, Output, Submit
 
 
 class Sequence:
-    def __init__(self, request: Submit, arrival: int, root: bytes) -> None:
+    def __init__(self, request: Submit, arrival: int, root: bytes, arrived_at: float) -> None:
         self.request = request
         self.rank = (request.priority, arrival)  # The lower may preempt the higher.
         self.chain = TokenChain(root, request.prompt + request.generated)
@@ -16,7 +16,8 @@ class Sequence:
         # For each step under way that picks a token for it: which of that step's picks.
         self._awaited_picks: list[int] = []
         self.expected_hit = 0  # While it waits: what the cache held when last asked.
-        self.was_admitted = False
+        self.arrived_at = arrived_at
+        self.queued_seconds: float | None = None  # Known from its first admission.
         self.miss: str | None = None
         self._scored = request.prompt_scores if request.score_prompt else len(request.prompt) - 1
         self._cached_tokens = len(request.prompt)
@@ -91,7 +92,14 @@ class Sequence:
             return None
         miss, self.miss = self.miss, None
         return Output(
-            self.request.id, self._cached_tokens, outcome.token, outcome.score, scores, finish, miss
+            self.request.id,
+            self._cached_tokens,
+            outcome.token,
+            outcome.score,
+            scores,
+            finish,
+            miss,
+            self.queued_seconds or 0.0,
         )
 
     def _finish(self, piece: Piece, token: int | None) -> Finish | None:

@@ -8,22 +8,12 @@ from ...models.checkpoint.folder import Json
 from ..errors import RequestError
 from ..serving.generation import Choice, Delta, Generation, Usage
 from ..serving.model import LoadedModel
+from .error_shapes import openai_error as error_body
 from .openai_options import Options
 from .replies import event
 
 # JSON has no infinity. OpenAI sends this for a token that cannot occur.
 _LOWEST_LOGPROB = -9999.0
-
-
-def error_body(error: RequestError) -> Json:
-    return {
-        "error": {
-            "message": str(error),
-            "type": "server_error" if error.status >= 500 else "invalid_request_error",
-            "param": error.param,
-            "code": error.code,
-        }
-    }
 
 
 def finite(logprob: float) -> float:

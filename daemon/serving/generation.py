@@ -54,11 +54,13 @@ class Choice:
     prompt_scores: list[Score] = field(default_factory=list[Score])
     cached_tokens: int = 0
     miss: str | None = None
+    queued_seconds: float = 0.0
     finish: Finish | None = None
 
     def absorb(self, output: Output) -> Delta | None:
         if not self.tokens:
             self.cached_tokens = output.cached_tokens
+            self.queued_seconds = output.queued_seconds
             self.miss = self.miss or output.miss
         self.prompt_scores += output.prompt_scores
         if output.token is None and not output.finish:

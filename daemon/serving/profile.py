@@ -5,11 +5,23 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ...models.checkpoint.folder import Json, parse, read_json, weight_files
+from ...models.checkpoint.folder import CheckpointError, Json, parse, read_json, weight_files
 from ...models.families import module_for
 from ...models.plan import Sampling
 from ..text.template import ChatTemplate, special_token_names
 from ..text.tokenizer import Tokenizer
+
+TOOL_FORMATS = (
+    "dsml",
+    "gemma4",
+    "generic",
+    "harmony",
+    "llama3",
+    "mistral",
+    "mistral-list",
+    "qwen",
+    "qwen-xml",
+)
 
 
 class _Ending(Struct):
@@ -33,9 +45,14 @@ class Profile:
     end_tokens: frozenset[int]
     sampling: Sampling
     max_tokens: int | None
+    tool_format: str | None
 
 
-def read_profile(folder: Path) -> Profile:
+def read_profile(folder: Path, tool_format: str | None = None) -> Profile:
+    """`tool_format` overrides the syntax of calls that is detected from the checkpoint."""
+    if tool_format is not None and tool_format not in TOOL_FORMATS:
+        known = ", ".join(TOOL_FORMATS)
+        raise CheckpointError(f"there is no tool format {tool_format!r}; choose one of: {known}")
     config = read_json(folder / "config.json")
     module_for(config)
     weight_files(folder)
@@ -59,6 +76,7 @@ def read_profile(folder: Path) -> Profile:
             repetition_penalty=defaults.repetition_penalty,
         ),
         max_tokens=defaults.max_new_tokens,
+        tool_format=tool_format,
     )
 
 

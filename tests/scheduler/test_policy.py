@@ -225,3 +225,9 @@ def test_the_next_decode_is_launched_before_this_one_is_read():
         engine.advance()
     assert len(device.plans) == 6
     assert device.plans[-1].pieces[0].follows == 0
+
+
+def test_outputs_say_how_long_their_sequence_waited_for_admission():
+    engine, _ = simulated_engine(running=1, overlaps=False, step_seconds=1, token_seconds=0)
+    first, second = run(engine, *(Submit(id=n, prompt=[n] * 5, max_tokens=3) for n in range(2)))
+    assert [output.queued_seconds for output in first + second] == [0] * 3 + [3] * 3

@@ -118,5 +118,6 @@ def simulated_engine(
 ):
     layout = Layout(LAYOUTS[layout])
     device = SimulatedDevice(layout, overlaps, step_seconds, token_seconds)
-    scheduler = Scheduler(PrefixCache(layout, budget), "simulated", Limits(**limits))
+    cache = PrefixCache(layout, budget)
+    scheduler = Scheduler(cache, "simulated", Limits(**limits), clock=lambda: device.now)
     return Engine(scheduler, device, clock=lambda: device.now), device
