@@ -127,6 +127,12 @@ class Layout:
         self.needs_checkpoints = not all(group.keeps_history for group in self.groups)
         self.has_fixed_state = any(isinstance(state, FixedState) for state in members)
 
+    @property
+    def bytes_per_token(self) -> int:
+        """What a sequence grows by, once its windows are full."""
+        growing = (group for group in self.groups if group.keeps_history)
+        return math.ceil(sum(group.page_bytes / group.page_tokens for group in growing))
+
     def boundary_before(self, position: int) -> int:
         """The last boundary at or before `position`."""
         return position - position % self.alignment

@@ -48,7 +48,7 @@ class Weights:
 
     def vector(self, name: str, size: int) -> mx.array:
         vector = self._take_floats(name, (size,))
-        evaluate(vector)
+        self._hold([vector])
         return vector
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
@@ -61,8 +61,10 @@ class Weights:
         matrices = [self._stack(list(run), inputs) for _, run in runs]
         biases = None
         if bias:
-            biases = mx.concatenate([self.vector(f"{name}.bias", n) for name, n in outputs.items()])
-            evaluate(biases)
+            biases = mx.concatenate(
+                [self._take_floats(f"{name}.bias", (size,)) for name, size in outputs.items()]
+            )
+            self._hold([biases])
         return matrices[0] if len(matrices) == 1 and not bias else Joined(matrices, biases)
 
     def skip(self, *, containing: str) -> None:
@@ -98,7 +100,13 @@ class Weights:
     def _stack(self, parts: list[list[mx.array]], inputs: int) -> Matrix:
         arrays = [mx.concatenate(list(column)) for column in zip(*parts, strict=True)]
         parts.clear()
+        self._hold(arrays)
+        return self._matrix_of(arrays, inputs)
+
+    def _hold(self, arrays: list[mx.array]) -> None:
         evaluate(arrays)
+
+    def _matrix_of(self, arrays: list[mx.array], inputs: int) -> Matrix:
         if len(arrays) == 1:
             return (CpuDenseMatrix if self._through_numpy else DenseMatrix)(arrays[0])
         packed, scales, biases = arrays

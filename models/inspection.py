@@ -1,0 +1,70 @@
+"""What serving a model here would take, from its config.json alone.
+
+python -P -m treadle.models.inspection FOLDER [--kv-budget BYTES] prints an `Inspection` as JSON.
+"""
+
+import argparse
+from importlib import import_module
+from pathlib import Path
+
+import msgspec
+
+from ..cache.layout import Layout
+from .checkpoint.folder import CheckpointError, read_json
+from .checkpoint.outline import Outline
+from .device import Device, open_device
+from .families import module_for
+from .model import Model
+
+
+class Inspection(msgspec.Struct, kw_only=True):
+    """The model's own figures are 0 unless it is supported."""
+
+    supported: bool
+    reason: str | None = None
+    weight_bytes: int = 0
+    kv_bytes_per_token: int = 0  # What a long sequence grows by: windows and fixed state do not.
+    max_positions: int = 0
+    backend: str
+    memory_bytes: int
+    context_that_fits: int = 0
+
+
+def inspect(folder: Path, device: Device, kv_budget: int | None = None) -> Inspection:
+    try:
+        config = read_json(folder / "config.json")
+        family = import_module(module_for(config))
+        outline = Outline(config, through_numpy=device.prefers_numpy)
+        model: Model = family.build(config, outline)
+    except CheckpointError as error:
+        return Inspection(
+            supported=False,
+            reason=str(error),
+            backend=device.name,
+            memory_bytes=device.memory_bytes,
+        )
+    layout = Layout(model.states)
+    if kv_budget is None:
+        kv_budget = device.default_kv_budget(outline.held_bytes)
+    return Inspection(
+        supported=True,
+        weight_bytes=outline.held_bytes,
+        kv_bytes_per_token=layout.bytes_per_token,
+        max_positions=model.max_positions,
+        backend=device.name,
+        memory_bytes=device.memory_bytes,
+        context_that_fits=layout.longest_context(kv_budget, model.max_positions),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Say what serving a model here would take.")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--kv-budget", type=int, metavar="BYTES")
+    arguments = parser.parse_args()
+    found = inspect(arguments.folder, open_device(), arguments.kv_budget)
+    print(msgspec.json.encode(found).decode())
+
+
+if __name__ == "__main__":
+    main()
