@@ -1,0 +1,88 @@
+"""The service under launchd. Only launchctl's exit statuses are read: its text may change."""
+
+import os
+import plistlib
+import time
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from .job import Job, Manager, ServiceError, failure, run
+
+LABEL = "local.treadle"
+_NOTHING_TO_BOOT_OUT, _CATCH_ALL, _IN_PROGRESS, _NO_SERVICE, _NO_DOMAIN = 3, 5, 37, 113, 125
+_POLL_SECONDS = 0.2
+_STOP_SECONDS = 75.0  # Longer than the plist's ExitTimeOut.
+_BOOTSTRAP_SECONDS = 15.0
+
+
+def plist(job: Job, session: str = "Aqua") -> bytes:
+    template = resources.files(__name__.rpartition(".")[0]) / "treadle.plist"
+    keys: dict[str, Any] = plistlib.loads(template.read_bytes()) | {
+        "Label": LABEL,
+        "ProgramArguments": list(job.command),
+        "EnvironmentVariables": dict(job.environment),
+        "StandardOutPath": str(job.output),
+        "StandardErrorPath": str(job.output),
+    }
+    # An agent gets one kind of session: with two, a login would start it twice.
+    keys |= {"UserName": job.user} if job.user else {"LimitLoadToSessionType": session}
+    return plistlib.dumps(keys)
+
+
+class Launchd(Manager):
+    name = "launchd"
+
+    def __init__(self, *, system: bool) -> None:
+        folder = Path("/Library/LaunchDaemons") if system else Path.home() / "Library/LaunchAgents"
+        self.path = folder / f"{LABEL}.plist"
+        # By the kind of session that each takes.
+        self._domains: dict[str | None, str] = (
+            {None: "system"}
+            if system
+            else {"Aqua": f"gui/{os.getuid()}", "Background": f"user/{os.getuid()}"}
+        )
+
+    def definition(self, job: Job) -> bytes:
+        """Over SSH with nobody logged in, there is no graphical session to join."""
+        gui = self._domains.get("Aqua")
+        return plist(job, "Background" if gui and not _exists(gui) else "Aqua")
+
+    def is_active(self) -> bool:
+        return any(_exists(f"{domain}/{LABEL}") for domain in self._domains.values())
+
+    def start(self) -> None:
+        if self.is_active():
+            return
+        try:
+            session = plistlib.loads(self.path.read_bytes()).get("LimitLoadToSessionType")
+            domain = self._domains[session]
+        except Exception as error:  # The XML parser's errors share no base class with the others.
+            raise ServiceError(f"cannot use {self.path} ({error}); install again") from None
+        run("launchctl", "enable", f"{domain}/{LABEL}")  # A `disable` outlasts even a reboot.
+        deadline = time.monotonic() + _BOOTSTRAP_SECONDS
+        while (done := run("launchctl", "bootstrap", domain, self.path)).returncode:
+            if done.returncode == _NO_DOMAIN:
+                raise failure(done, "; log in at the Mac, or install again from here")
+            # For some seconds after a bootout, launchd may still be letting go of the label.
+            if done.returncode not in (_CATCH_ALL, _IN_PROGRESS) or time.monotonic() > deadline:
+                raise failure(done)
+            time.sleep(_POLL_SECONDS)
+
+    def stop(self) -> None:
+        for domain in self._domains.values():
+            service = f"{domain}/{LABEL}"  # Never the bare domain, which would end the session.
+            if not _exists(service):
+                continue
+            done = run("launchctl", "bootout", service)
+            if done.returncode not in (0, _NOTHING_TO_BOOT_OUT, _IN_PROGRESS, _NO_SERVICE):
+                raise failure(done)
+            deadline = time.monotonic() + _STOP_SECONDS
+            while _exists(service):  # bootout may return before the job has gone.
+                if time.monotonic() > deadline:
+                    raise ServiceError(f"{service} is still there after {_STOP_SECONDS:g} s")
+                time.sleep(_POLL_SECONDS)
+
+
+def _exists(target: str) -> bool:
+    return run("launchctl", "print", target).returncode == 0
