@@ -8,64 +8,108 @@ import signal
 import socket
 import threading
 
+import structlog
 import trio
 
 from .api.routes import api_app
-from .control import control_app
+from .config import Config, Table
+from .control.routes import control_app
 from .errors import UserError
 from .logs import start_logging
+from .paths import Paths, find_paths
 from .serving.registry import Registry
-from .settings import Settings, control_socket_path
+from .serving.wakefulness import keep_awake_while_busy
+from .settings import Settings
 from .web.listeners import listen_on_path, listen_on_port, serve_on
 
 # macOS starts a process with 256, and refuses a limit above this.
 _OPEN_FILES = 10240
 # Hypercorn cannot cancel a write to a reader that has stalled.
 _EXIT_DEADLINE_SECONDS = 4.0
+_log = structlog.get_logger()
 
 
-def run_daemon(settings: Settings) -> None:
-    start_logging()
+def run_daemon(flags: Table, *, as_service: bool) -> None:
+    """A service writes only to the log, since nothing rotates its standard error."""
+    paths = find_paths()
+    _raise_file_limit()
+    try:
+        config = Config(paths.config, flags)
+        with (
+            listen_on_port(config.settings.host, config.settings.port) as port,
+            listen_on_path(paths.socket) as control,
+        ):
+            start_logging(paths.log, config.settings, echo=not as_service)
+            if failure := trio.run(_Daemon(config, paths, not as_service).run, port, control):
+                raise failure
+    except UserError as error:
+        if not as_service:
+            raise
+        start_logging(paths.log, Settings(), echo=False)
+        _log.error("cannot start", reason=str(error))
+        raise SystemExit(1) from None
+
+
+class _Daemon:
+    def __init__(self, config: Config, paths: Paths, greets: bool) -> None:
+        self._config, self._settings, self._paths = config, config.settings, paths
+        self._greets = greets
+        self._failure: UserError | None = None
+
+    async def run(self, port: socket.socket, control: socket.socket) -> UserError | None:
+        stopped, url = trio.Event(), _url(port)
+        async with trio.open_nursery() as servers:
+            async with trio.open_nursery() as work:
+                registry = Registry(self._settings, work)
+                work.start_soon(self._stop_on_signal, registry, work.cancel_scope)
+                servers.start_soon(serve_on, port, api_app(registry, self._settings), stopped.wait)
+                owners_app = control_app(registry, self._config, self._paths, url)
+                servers.start_soon(serve_on, control, owners_app, stopped.wait)
+                work.start_soon(keep_awake_while_busy, registry, self._settings)
+                await self._start(registry, url)
+                if self._failure:
+                    registry.close()
+                    work.cancel_scope.cancel()
+            stopped.set()
+            deadline = threading.Timer(_EXIT_DEADLINE_SECONDS, os._exit, [bool(self._failure)])
+            deadline.daemon = True
+            deadline.start()
+        return self._failure
+
+    async def _start(self, registry: Registry, url: str) -> None:
+        try:
+            await registry.start()
+        except UserError as error:
+            self._failure = error
+            return
+        _log.info("serving", url=url, pid=os.getpid())
+        if self._greets:
+            print(_greeting(url, registry, self._settings), flush=True)
+
+    async def _stop_on_signal(self, registry: Registry, work: trio.CancelScope) -> None:
+        """The first signal drains, until the deadline or the next signal."""
+
+        async def drain(scope: trio.CancelScope) -> None:
+            await registry.drain()
+            scope.cancel()
+
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            name = signal.Signals(await anext(signals)).name
+            _log.info("stopping", signal=name, open_requests=len(registry.flights))
+            with trio.move_on_after(self._settings.drain_seconds) as draining:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(drain, draining)
+                    await anext(signals)
+                    draining.cancel()
+            registry.close()
+            work.cancel()
+
+
+def _raise_file_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft < _OPEN_FILES:
         wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    with (
-        listen_on_port(settings.host, settings.port) as port,
-        listen_on_path(control_socket_path()) as control,
-    ):
-        if failure := trio.run(_run, settings, port, control):
-            raise failure
-
-
-async def _run(settings: Settings, port: socket.socket, control: socket.socket) -> UserError | None:
-    registry, stopped, url = Registry(settings), trio.Event(), _url(port)
-    failure: BaseException | None = None
-    async with trio.open_nursery() as servers:
-        servers.start_soon(serve_on, port, api_app(registry, settings), stopped.wait)
-        servers.start_soon(serve_on, control, control_app(registry, url), stopped.wait)
-        try:
-            async with trio.open_nursery() as work:
-                await work.start(_cancel_on_signal, work.cancel_scope)
-                await work.start(registry.run)
-                print(_greeting(url, registry), flush=True)
-        except* UserError as errors:
-            failure = errors
-        registry.close()
-        stopped.set()
-        deadline = threading.Timer(_EXIT_DEADLINE_SECONDS, os._exit, [int(failure is not None)])
-        deadline.daemon = True
-        deadline.start()
-    while isinstance(failure, BaseExceptionGroup):
-        failure = failure.exceptions[0]
-    return failure
-
-
-async def _cancel_on_signal(scope: trio.CancelScope, task_status: trio.TaskStatus[None]) -> None:
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        task_status.started()
-        await anext(signals)
-        scope.cancel()
 
 
 def _url(listener: socket.socket) -> str:
@@ -75,12 +119,14 @@ def _url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _greeting(url: str, registry: Registry) -> str:
-    model = registry.loaded[registry.names[0]]
+def _greeting(url: str, registry: Registry, settings: Settings) -> str:
+    if not (model := next(iter(registry.loaded.values()), None)):
+        return f"treadle is serving at {url}. Models load on demand; see `treadle models list`.\n"
     route, body = "completions", {"prompt": "A treadle is"}
     if model.profile.template:
         question = {"role": "user", "content": "What is the capital of France?"}
         route, body = "chat/completions", {"messages": [question]}
     data = json.dumps({"model": model.name, **body, "max_tokens": 64}, ensure_ascii=False)
     command = ["curl", f"{url}/v1/{route}", "-H", "Content-Type: application/json", "-d", data]
-    return f"treadle is serving at {url}. Try:\n\n  {shlex.join(command)}\n"
+    key = ' -H "Authorization: Bearer $TREADLE_API_KEY"' if settings.api_key else ""
+    return f"treadle is serving at {url}. Try:\n\n  {shlex.join(command)}{key}\n"

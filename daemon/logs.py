@@ -1,34 +1,60 @@
-"""Structured logs: readable lines on a terminal, JSON lines elsewhere."""
+"""One log for the daemon, its workers and libraries: JSON lines in a file that rotates by size."""
 
 import logging
+import logging.handlers
 import sys
+from pathlib import Path
 
 import structlog
+from structlog.typing import Processor
+
+from .errors import UserError
+from .settings import Settings
+
+_SHARED = [structlog.stdlib.add_log_level, structlog.processors.TimeStamper(fmt="iso")]
 
 
-def start_logging() -> None:
-    shared = [structlog.stdlib.add_log_level, structlog.processors.TimeStamper(fmt="iso")]
+def start_logging(path: Path, settings: Settings, *, echo: bool) -> None:
+    """`echo` repeats each event on standard error: readably, if that is a terminal."""
     structlog.configure(
-        processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
+        processors=[*_SHARED, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
         logger_factory=lambda *_: logging.getLogger("treadle"),
         cache_logger_on_first_use=True,
     )
-    # Plain tracebacks: rich ones print local variables, and so prompts.
-    renderer = (
-        structlog.dev.ConsoleRenderer(sort_keys=False)
-        if sys.stderr.isatty()
-        else structlog.processors.JSONRenderer()
-    )
-    handler = logging.StreamHandler()
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file = logging.handlers.RotatingFileHandler(path, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
+    as_json = structlog.processors.JSONRenderer()
+    handlers = [_formatted(file, as_json)]
+    if echo:
+        readable = structlog.dev.ConsoleRenderer(sort_keys=False)
+        renderer = readable if sys.stderr.isatty() else as_json
+        handlers.append(_formatted(logging.StreamHandler(), renderer))
+    logging.basicConfig(handlers=handlers, level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("huggingface_hub").handlers.clear()  # It brings its own, to standard error.
+    tune_logging(settings)
+
+
+def tune_logging(settings: Settings) -> None:
+    logging.getLogger("treadle").setLevel(settings.log_level.upper())
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.handlers.RotatingFileHandler):
+            handler.maxBytes, handler.backupCount = settings.log_size, settings.log_backups
+
+
+def _formatted(handler: logging.Handler, renderer: Processor) -> logging.Handler:
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
-            foreign_pre_chain=shared,
+            foreign_pre_chain=[*_SHARED, structlog.stdlib.add_logger_name],
             processors=[
                 structlog.stdlib.ProcessorFormatter.remove_processors_meta,
+                # Plain tracebacks: rich ones print local variables, and so prompts.
                 structlog.processors.format_exc_info,
                 renderer,
             ],
         )
     )
-    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("treadle").setLevel(logging.INFO)
+    return handler

@@ -1,22 +1,75 @@
-"""What the daemon can be told, and where its files go."""
+"""What the daemon can be told. Each field is a key of config.toml."""
 
-import os
-from pathlib import Path
+import ipaddress
+from typing import Annotated, Literal
 
-import platformdirs
-from msgspec import Struct
+from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
+
+Size = Annotated[int, Meta(gt=0, title="size")]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Interval = Annotated[float, Meta(ge=0.01, le=1e9)]
+Name = Annotated[str, Meta(min_length=1)]
+
+# A service manager waits a little longer than this before it kills the daemon.
+LONGEST_DRAIN_SECONDS = 50
 
 
-class Settings(Struct, frozen=True, kw_only=True):
-    models: list[str]
-    host: str = "127.0.0.1"
-    port: int = 8440
-    kv_cache: int | None = None
+class ModelSettings(Struct, frozen=True, kw_only=True):
+    """One model's table. None defers to the top-level key of the same name, if there is one."""
+
+    pinned: bool = False
+    kv_cache: Size | None = None
+    kernels: bool | None = None
+    idle_seconds: Seconds | None = None
+    tool_format: str | None = None
+
+
+class Settings(Struct, kw_only=True):
+    """The daemon has one, which a reload changes in place. Read a field when it is needed."""
+
+    models: list[Name] = []
+    host: Name = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8440
+    api_key: Name | None = None
+    allowed_hosts: list[Name] = []
+    allowed_origins: list[Name] = []
+    memory_budget: Size | None = None
+    kv_cache: Size | None = None
     kernels: bool = True
-    heartbeat_seconds: float = 10.0
+    idle_seconds: Seconds = 900.0
+    wire_memory: bool = False
+    keep_awake: bool = True
+    heartbeat_seconds: Interval = 10.0
+    stall_seconds: Interval | None = None
+    drain_seconds: Annotated[float, Meta(ge=0, le=LONGEST_DRAIN_SECONDS)] = 10.0
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_size: Size = 10 * 2**20
+    log_backups: Annotated[int, Meta(ge=1, le=100)] = 5
+    log_text: bool = False
+    aliases: dict[Name, Name] = {}
+    model: dict[Name, ModelSettings] = {}
+
+    @property
+    def resident(self) -> list[str]:
+        """The models that are loaded without being asked for."""
+        pinned = [name for name, own in self.model.items() if own.pinned]
+        return list(dict.fromkeys([*self.models, *pinned]))
+
+    @property
+    def named(self) -> list[str]:
+        return list(dict.fromkeys([*self.models, *self.model, *self.aliases.values()]))
+
+    def of_model(self, name: str) -> ModelSettings:
+        own, shared = self.model.get(name, ModelSettings()), asdict(self)
+        if name in self.models:
+            shared["idle_seconds"] = 0.0  # Whoever named it wants it, and its cache, at hand.
+        unset = [key for key, value in asdict(own).items() if value is None]
+        return replace(own, **{key: shared.get(key) for key in unset})
 
 
-def control_socket_path() -> Path:
-    home = os.environ.get("TREADLE_HOME")
-    folder = Path(home).expanduser() if home else platformdirs.user_state_path("treadle")
-    return folder.absolute() / "control.sock"
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -16,6 +16,7 @@ class Load(Struct, tag=True, frozen=True, kw_only=True):
     folder: str
     kv_budget: int | None = None  # None asks for a default that suits the machine.
     use_kernels: bool = True
+    wire_memory: bool = False
 
 
 class Cancel(Struct, tag=True, frozen=True):
@@ -55,10 +56,15 @@ class Occupancy(Struct, frozen=True, array_like=True):
 class Report(Struct, tag=True, frozen=True):
     outputs: list[Output]
     occupancy: Occupancy
+    kv_bytes_cached: int = 0  # In pages that no sequence holds.
+
+
+class CacheCleared(Struct, tag=True, frozen=True):
+    """Answers `ClearCache`, after a report that shows its effect."""
 
 
 Command = Load | Submit | Cancel | ClearCache
-Event = Ready | Refused | Report
+Event = Ready | Refused | Report | CacheCleared
 
 _LENGTH = struct.Struct("<I")
 _Message = TypeVar("_Message")

@@ -4,6 +4,7 @@ The main thread owns MLX. Another reads commands, and ends the process when the 
 in the middle of a load or a step.
 """
 
+import faulthandler
 import os
 import signal
 import socket
@@ -12,15 +13,19 @@ import threading
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
+import mlx.core as mx
+
 from ..models.checkpoint.folder import CheckpointError
 from .engine import Engine
-from .jobs import Submit
+from .jobs import Output, Submit
 from .messages import (
+    CacheCleared,
     Cancel,
     ClearCache,
     Command,
     Event,
     Load,
+    Ready,
     Refused,
     Report,
     command_reader,
@@ -60,11 +65,16 @@ class _Link:
 def _serve(engine: Engine, link: _Link) -> NoReturn:
     while True:
         if engine.is_idle:
-            _obey(engine, _wait_for_command(engine, link))
+            _obey(engine, link, _wait_for_command(engine, link))
         while not link.commands.empty():
-            _obey(engine, link.commands.get())
-        outputs = engine.advance()
-        link.send(Report(outputs, engine.scheduler.occupancy))
+            _obey(engine, link, link.commands.get())
+        link.send(_report(engine, engine.advance()))
+
+
+def _report(engine: Engine, outputs: list[Output]) -> Report:
+    occupancy, shelves = engine.scheduler.occupancy, engine.scheduler.cache.pages.shelves
+    occupied = sum(shelf.occupied * shelf.group.page_bytes for shelf in shelves)
+    return Report(outputs, occupancy, occupied - occupancy.kv_bytes_in_use)
 
 
 def _wait_for_command(engine: Engine, link: _Link) -> Command:
@@ -72,11 +82,11 @@ def _wait_for_command(engine: Engine, link: _Link) -> Command:
         return link.commands.get(timeout=_IDLE_SECONDS)
     except Empty:
         engine.give_back_memory()
-        link.send(Report([], engine.scheduler.occupancy))
+        link.send(_report(engine, []))
         return link.commands.get()
 
 
-def _obey(engine: Engine, command: Command) -> None:
+def _obey(engine: Engine, link: _Link, command: Command) -> None:
     match command:
         case Submit():
             engine.scheduler.add(command)
@@ -84,11 +94,23 @@ def _obey(engine: Engine, command: Command) -> None:
             engine.scheduler.cancel(command.id)
         case ClearCache():
             engine.scheduler.cache.pages.forget_cold()
+            if engine.is_idle:
+                engine.give_back_memory()
+            link.send(_report(engine, []))
+            link.send(CacheCleared())
         case Load():
             raise ValueError("a worker loads one model")
 
 
+def _wire_memory(ready: Ready) -> None:
+    """Keep macOS from paging the model out. MLX refuses more than the recommended working set."""
+    if mx.metal.is_available():
+        most = int(mx.device_info()["max_recommended_working_set_size"])
+        mx.set_wired_limit(min(most, ready.weight_bytes + ready.kv_budget))
+
+
 def main() -> None:
+    faulthandler.enable()  # The daemon logs whatever a worker prints.
     # Signals meant for the whole process group are the daemon's to act on: it drains first.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
@@ -102,6 +124,8 @@ def main() -> None:
     except CheckpointError as error:
         link.send(Refused(str(error)))
         return
+    if order.wire_memory:
+        _wire_memory(ready)
     link.send(ready)
     _serve(engine, link)
 

@@ -4,31 +4,37 @@ from quart import Response
 from quart_trio import QuartTrio
 
 from ...models.checkpoint.folder import Json
+from .. import metrics
 from ..serving.registry import Registry
 from ..settings import Settings
+from ..web.access import guard
 from ..web.app import json_response, new_app
+from .error_shapes import error_body_for
 from .inference import add_inference_routes
-from .openai_replies import error_body
 
 
 class _Routes:
     def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+        self._registry, self._catalog = registry, registry.catalog
 
     async def health(self) -> Response:
         if trouble := self._registry.trouble:
             return json_response({"status": "unavailable", "reason": trouble}, 503)
         return json_response({"status": "ok"})
 
+    async def metrics(self) -> Response:
+        text = metrics.exposition(self._registry.statuses())
+        return Response(text, content_type=metrics.CONTENT_TYPE)
+
     async def models(self) -> Response:
-        cards = [self._card(name) for name in self._registry.names]
+        cards = [await self._card(name) for name in await self._catalog.names()]
         return json_response({"object": "list", "data": cards})
 
     async def model(self, name: str) -> Response:
-        return json_response(self._card(self._registry.resolve(name)))
+        return json_response(await self._card(name))
 
-    def _card(self, name: str) -> Json:
-        loaded = self._registry.loaded.get(name)
+    async def _card(self, name: str) -> Json:
+        loaded = self._registry.loaded.get(await self._catalog.resolve(name))
         return {
             "id": name,
             "object": "model",
@@ -38,10 +44,18 @@ class _Routes:
         }
 
 
-def api_app(registry: Registry, settings: Settings) -> QuartTrio:
-    app, routes = new_app(error_body), _Routes(registry)
+def open_app(registry: Registry, settings: Settings) -> QuartTrio:
+    """The API for whoever can reach it."""
+    app, routes = new_app(error_body_for), _Routes(registry)
     app.get("/health")(routes.health)
+    app.get("/metrics")(routes.metrics)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/<any_text:name>")(routes.model)
     add_inference_routes(app, registry, settings)
+    return app
+
+
+def api_app(registry: Registry, settings: Settings) -> QuartTrio:
+    app = open_app(registry, settings)
+    guard(app, settings)
     return app

@@ -1,67 +1,101 @@
-"""From a model's name to its folder, downloading it if need be."""
+"""From a model's name to its folder: one of the user's own, or one in the Hugging Face cache."""
 
+import shutil
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors, scan_cache_dir
 
 from ...models.checkpoint.folder import CheckpointError, read_json, weight_files
 from ...models.families import module_for
+from ..progress import show_progress
+from .download import STORAGE_PREFIX, pull, storage
 
-_hub: Any = huggingface_hub  # Its download functions are only partly typed.
-_NEEDED_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "model.safetensors.index.json",
-    "model*.safetensors",
-]
+
+def own_folder(name: str) -> Path | None:
+    """None if the name is a Hugging Face id."""
+    try:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return path.absolute()
+        if path.exists():
+            raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
+    except (OSError, RuntimeError) as error:
+        raise CheckpointError(f"cannot open {name}: {error}") from None
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise CheckpointError(f"the folder {name} does not exist")
+    return None
+
+
+def find(name: str) -> Path | None:
+    """The model's folder, if it is on this machine."""
+    return own_folder(name) or cached(name)
 
 
 def locate(name: str) -> Path:
-    """A folder is used as it is. A Hugging Face id is fetched unless it is cached whole."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path.absolute()
-    if path.exists():
-        raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise CheckpointError(f"the folder {name} does not exist")
-    return _cached(name) or _download(name)
+    """The model's folder, after downloading it if need be."""
+    if folder := find(name):
+        return folder
+    show_progress(pull(name))
+    if folder := cached(name):
+        return folder
+    raise CheckpointError("its files are damaged; remove them with `treadle models rm`")
 
 
-def _cached(repository: str) -> Path | None:
+def snapshot(repository: str) -> Path | None:
+    """The cache's folder, if it has config.json. A name that it does not list reaches no path."""
+    if repository in _repositories():
+        with suppress(OSError):
+            commit = (storage(repository) / "refs" / "main").read_text().strip()
+            folder = storage(repository) / "snapshots" / commit
+            return folder if (folder / "config.json").exists() else None
+    return None
+
+
+def cached(repository: str) -> Path | None:
+    """The cache's folder for a model that is whole, and of an architecture that we serve."""
+    if folder := snapshot(repository):
+        with suppress(CheckpointError):
+            module_for(read_json(folder / "config.json"))
+            weight_files(folder)
+            return folder if (folder / "tokenizer.json").exists() else None
+    return None
+
+
+def cached_models() -> list[str]:
+    return sorted(filter(cached, _repositories()))
+
+
+def disk_bytes(name: str) -> int | None:
+    with suppress(CheckpointError, OSError):
+        if folder := find(name):
+            return sum(file.stat().st_size for file in weight_files(folder))
+    return None
+
+
+def remove(repository: str) -> int:
+    """Delete a repository from the cache, and return the bytes freed."""
+    if repository not in _repositories():
+        raise CheckpointError("it is not in the Hugging Face cache, and folders are never deleted")
+    folder = storage(repository)
+    freed = sum(file.stat().st_size for file in folder.glob("blobs/*") if file.exists())
     try:
-        config = huggingface_hub.try_to_load_from_cache(repository, "config.json")
-        if not isinstance(config, str):
-            return None
-        folder = Path(config).parent
-        weight_files(folder)
-    except (CheckpointError, errors.HFValidationError):
-        return None
-    return folder if (folder / "tokenizer.json").exists() else None
+        with suppress(errors.CacheNotFound):  # The library knows which files others share.
+            cache = scan_cache_dir()
+            ours = (repo for repo in cache.repos if repo.repo_path.name == folder.name)
+            commits = {revision.commit_hash for repo in ours for revision in repo.revisions}
+            # A fork can have the same commits, and the library would not tell the two apart.
+            for repo in cache.repos:
+                if repo.repo_path.name != folder.name:
+                    commits -= {revision.commit_hash for revision in repo.revisions}
+            cache.delete_revisions(*commits).execute()
+        if folder.exists():
+            shutil.rmtree(folder)
+    except OSError as error:
+        raise CheckpointError(f"cannot delete {error.filename}: {error.strerror}") from None
+    return freed
 
 
-def _download(repository: str) -> Path:
-    try:
-        # The config first: an unsupported model should not cost gigabytes to discover.
-        module_for(read_json(Path(_hub.hf_hub_download(repository, "config.json"))))
-        return Path(_hub.snapshot_download(repository, allow_patterns=_NEEDED_FILES))
-    except CheckpointError:
-        raise
-    except errors.GatedRepoError:
-        reason = "it is gated; accept its licence on Hugging Face and run `hf auth login`"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        reason = "there is no such folder, and no such model on Hugging Face"
-    except errors.LocalEntryNotFoundError:
-        reason = "it is not downloaded, and Hugging Face cannot be reached"
-    except errors.EntryNotFoundError:
-        reason = "its repository has no config.json"
-    except Exception as error:  # The client's transports share no base class.
-        reason = f"the download failed: {str(error).strip().partition(chr(10))[0]}"
-    raise CheckpointError(reason)
+def _repositories() -> list[str]:
+    folders = Path(constants.HF_HUB_CACHE).glob(f"{STORAGE_PREFIX}*")
+    return [folder.name.removeprefix(STORAGE_PREFIX).replace("--", "/") for folder in folders]

@@ -1,28 +1,60 @@
-"""A model that is loaded: requests go to its worker, and the worker's news to their readers."""
+"""A model that is loaded: requests go to its worker, and the worker's news to their readers.
 
-import time
+The model outlives its workers. While it has none, requests wait for the next.
+"""
+
+from collections import Counter
 from collections.abc import Generator
 from contextlib import contextmanager
-from itertools import count
+from typing import Any
 
-import structlog
+import msgspec
+import trio
 
-from ...scheduler.messages import Cancel, Occupancy, Ready, Report
+from ...scheduler.messages import ClearCache, Occupancy, Ready, Report
 from ..errors import RequestError
-from .generation import Choice, Generation, Request
+from ..exchange import current_exchange
+from ..settings import Settings
+from .changes import Changes
+from .dispatch import Dispatcher
+from .flight import Flight
+from .generation import Generation, Request
 from .process import WorkerProcess
 from .profile import Profile
 
-_log = structlog.get_logger()
+_TOTALS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "restarts")
+_NO_REPORT = Report([], Occupancy())
 
 
 class LoadedModel:
-    def __init__(self, name: str, profile: Profile, ready: Ready, worker: WorkerProcess) -> None:
-        self.name, self.profile, self.ready, self.worker = name, profile, ready, worker
-        self.occupancy = Occupancy()
-        self._numbers = count()
-        self._live: dict[int, tuple[Generation, Choice]] = {}
+    def __init__(
+        self, name: str, profile: Profile, ready: Ready, settings: Settings, changes: Changes
+    ) -> None:
+        self.name, self.profile, self.ready = name, profile, ready
+        self._settings, self._changes = settings, changes
+        self.worker: WorkerProcess | None = None
+        self.trouble: str | None = None  # Why requests are not getting on.
+        self.used_at = self.progressed_at = trio.current_time()
+        self._dispatcher = Dispatcher()
+        self._report = _NO_REPORT
+        self._totals = Counter(dict.fromkeys(_TOTALS, 0))
+        self._clearings = 0  # Asked of this worker, and not yet answered.
         self._failure: RequestError | None = None
+
+    @property
+    def flights(self) -> list[Flight]:
+        return self._dispatcher.flights
+
+    def status(self) -> dict[str, Any]:
+        occupancy = self._report.occupancy
+        return {
+            "worker_pid": self.worker and self.worker.pid,
+            **msgspec.structs.asdict(self.ready),
+            **msgspec.structs.asdict(occupancy),
+            "waiting": occupancy.waiting + self._dispatcher.held_back,
+            "kv_bytes_cached": self._report.kv_bytes_cached,
+            **self._totals,
+        }
 
     def check(self, request: Request, prompt_field: str) -> None:
         """Refuse what could never run, while a status code can still say so."""
@@ -51,47 +83,75 @@ class LoadedModel:
         """Run a request that has passed `check`. Leaving the block stops what is left of it."""
         if self._failure:
             raise self._failure
+        exchange = current_exchange.get()
         generation = Generation(request, self.profile, self.ready.context_limit)
-        numbers = [next(self._numbers) for _ in generation.choices]
+        flight = Flight(self.name, generation, exchange.started_at)
+        if not self.flights:
+            self.progressed_at = trio.current_time()
         try:
-            for number, choice in zip(numbers, generation.choices, strict=True):
-                self._live[number] = generation, choice
-                self.worker.send(generation.submission(number, choice))
+            self._dispatcher.add(flight)
+            exchange.has_generated = True
+            self._changes.announce()
             yield generation
         finally:
-            for number in numbers:
-                if self._live.pop(number, None):
-                    self.worker.send(Cancel(number))
-            self._log_summary(generation)
+            self._end(flight)
 
-    def dispatch(self, report: Report) -> None:
-        self.occupancy = report.occupancy
-        for output in report.outputs:
-            if output.id not in self._live:
-                continue
-            generation, choice = self._live[output.id]
-            generation.deliver(choice, output)
-            if choice.finish:
-                del self._live[output.id]
-                if not output.finish:  # A stop string, which the worker knows nothing of.
-                    self.worker.send(Cancel(output.id))
+    def cancel(self, flight: Flight) -> None:
+        flight.was_cancelled = True
+        # Not a status that clients retry.
+        self._end(flight, RequestError("the server's owner cancelled this", code="cancelled"))
 
     def fail(self, error: RequestError) -> None:
         """End every request, now and from now on."""
-        self._failure = error
-        for generation, _ in self._live.values():
-            generation.fail(error)
-        self._live.clear()
+        self._failure = self._failure or error
+        for flight in self.flights:
+            self._end(flight, self._failure)
 
-    def _log_summary(self, generation: Generation) -> None:
-        usage, finishes = generation.usage, {choice.finish for choice in generation.choices}
-        _log.info(
-            "request",
-            request=generation.request.id,
-            model=self.name,
-            outcome="failed" if generation.error else "cancelled" if None in finishes else "done",
-            seconds=round(time.monotonic() - generation.started_at, 3),
-            prompt_tokens=usage.prompt_tokens,
-            cached_tokens=usage.cached_tokens,
-            completion_tokens=usage.completion_tokens,
+    async def clear_cache(self) -> None:
+        if worker := self.worker:
+            self._clearings += 1
+            worker.send(ClearCache())
+            await self._changes.until(lambda: self.worker is not worker or not self._clearings)
+
+    def note_cache_cleared(self) -> None:
+        self._clearings -= 1
+        self._changes.announce()
+
+    def absorb(self, report: Report) -> None:
+        if report.occupancy.computed_tokens != self._report.occupancy.computed_tokens:
+            self.progressed_at, self.trouble = trio.current_time(), None
+        self._report = report
+        for output in report.outputs:
+            self._totals["completion_tokens"] += output.token is not None
+            if ended := self._dispatcher.deliver(output):
+                self._end(ended)
+
+    def attach(self, worker: WorkerProcess, ready: Ready) -> None:
+        self.worker, self.ready, self.trouble = worker, ready, None
+        self.progressed_at = trio.current_time()
+        self._dispatcher.attach(worker.send)
+        self._changes.announce()
+
+    def detach(self) -> None:
+        """The worker has died."""
+        self.worker, self._report, self._clearings = None, _NO_REPORT, 0
+        self.trouble = "its worker has died and is being restarted"
+        self._totals["restarts"] += 1
+        if culprit := self._dispatcher.detach():
+            message = "this request killed the model's worker repeatedly, last when running alone"
+            # Not a status that clients retry.
+            self._end(culprit, RequestError(message, status=422, code="worker_killed"))
+        self._changes.announce()
+
+    def _end(self, flight: Flight, error: RequestError | None = None) -> None:
+        if not self._dispatcher.remove(flight):
+            return
+        if error:
+            flight.generation.fail(error)
+        usage = flight.generation.usage
+        self._totals.update(
+            requests=1, prompt_tokens=usage.prompt_tokens, cached_tokens=usage.cached_tokens
         )
+        self.used_at = trio.current_time()
+        flight.summarize(self.profile.tokenizer if self._settings.log_text else None)
+        self._changes.announce()

@@ -8,12 +8,15 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager, suppress
 
+import structlog
 import trio
 
 from ...scheduler.messages import Command, Event, event_reader, frame
 
 _WORKER_MODULE = "treadle.scheduler.worker"
 _EXIT_SECONDS = 2.0
+_LONGEST_OUTPUT = 2**16
+_log = structlog.get_logger()
 
 
 class WorkerProcess:
@@ -23,6 +26,9 @@ class WorkerProcess:
         self._reader = event_reader()
         self._events: deque[Event] = deque()
         self._outbox, self._unsent = trio.open_memory_channel[bytes](math.inf)
+        self._fell_silent = trio.Event()
+        self._killed_because: str | None = None
+        self.last_words = ""
 
     def send(self, command: Command) -> None:
         """Never waits, so that a task that is being cancelled can still call it."""
@@ -40,11 +46,35 @@ class WorkerProcess:
             self._events.extend(self._reader.feed(data))
         return self._events.popleft()
 
+    def kill(self, cause: str) -> None:
+        self._killed_because = cause
+        self._process.kill()
+
     async def cause_of_death(self) -> str:
         with trio.move_on_after(_EXIT_SECONDS):
-            code = await self._process.wait()
-            return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        return "closed its socket"
+            await self._process.wait()
+            await self._fell_silent.wait()
+        if self._killed_because or (code := self._process.returncode) is None:
+            return self._killed_because or "closed its socket"
+        return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+    async def log_output(self, model: str) -> None:
+        """Whole lines that arrive together, as a traceback's do, make one event."""
+        assert self._process.stdout
+        pending = b""
+        async with self._process.stdout as output:
+            async for data in output:
+                pending += data
+                if pending.endswith(b"\n") or len(pending) > _LONGEST_OUTPUT:
+                    self._log_lines(model, pending)
+                    pending = b""
+        self._log_lines(model, pending)
+        self._fell_silent.set()
+
+    def _log_lines(self, model: str, data: bytes) -> None:
+        if text := data.decode(errors="replace").strip():
+            self.last_words = text.splitlines()[-1]
+            _log.warning("worker output", model=model, worker_pid=self.pid, text=text)
 
     async def write_forever(self) -> None:
         with suppress(trio.BrokenResourceError):  # `receive` reports the death.
@@ -53,7 +83,7 @@ class WorkerProcess:
 
 
 @asynccontextmanager
-async def start_worker() -> AsyncGenerator[WorkerProcess]:
+async def start_worker(model: str) -> AsyncGenerator[WorkerProcess]:
     """The process is dead, and its memory given back, when the block ends."""
     ours, theirs = socket.socketpair()
     with ours:
@@ -62,6 +92,8 @@ async def start_worker() -> AsyncGenerator[WorkerProcess]:
             process = await trio.lowlevel.open_process(
                 [sys.executable, "-P", "-m", _WORKER_MODULE, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
             )
         try:
@@ -69,6 +101,7 @@ async def start_worker() -> AsyncGenerator[WorkerProcess]:
                 worker = WorkerProcess(process, trio.SocketStream(connection))
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(worker.write_forever)
+                    nursery.start_soon(worker.log_output, model)
                     yield worker
                     nursery.cancel_scope.cancel()
         finally:

@@ -1,101 +1,214 @@
-"""The models that the daemon serves, from their names to their workers."""
+"""The models in memory: loading each once, however many ask, and making room for it."""
 
 import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import structlog
 import trio
 
 from ...models.checkpoint.folder import CheckpointError
-from ...scheduler.messages import Load, Ready, Refused, Report
 from ..errors import RequestError, UserError
+from ..exchange import Exchange, current_exchange
 from ..settings import Settings
-from ..sizes import format_size
-from .hub import locate
+from . import hub
+from .budget import Tenant, admit
+from .catalog import Catalog
+from .changes import Changes
+from .flight import Flight
 from .model import LoadedModel
-from .process import start_worker
-from .profile import read_profile
+from .slot import Checkpoint, Slot, cannot_serve
 
+_RETRY_SECONDS = 30.0
+_SHUTTING_DOWN = "the server is shutting down"
 _log = structlog.get_logger()
 
 
 class Registry:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self.names = list(dict.fromkeys(settings.models))
-        self.loaded: dict[str, LoadedModel] = {}
+    def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
+        """Models stay for as long as `nursery` does."""
+        self._settings, self._nursery = settings, nursery
+        self.catalog, self.changes = Catalog(settings), Changes()
+        self.slots: dict[str, Slot] = {}
         self.created = int(time.time())
-        self._all_loaded = trio.Event()
+        self._machine_bytes: int | None = None
+        self._admitting = trio.StrictFIFOLock()
+        self._faults: dict[str, str] = {}  # Why a model's last stay ended, if it ended badly.
+        self._residents = set[str]()  # Those that have been seen to already.
+        self._has_started = self._is_closing = False
+
+    @property
+    def budget(self) -> int | None:
+        """None until a model has been examined, which is when the machine is measured."""
+        return self._settings.memory_budget or self._machine_bytes
+
+    @property
+    def loaded(self) -> dict[str, LoadedModel]:
+        return {name: slot.model for name, slot in self.slots.items() if slot.model}
+
+    @property
+    def flights(self) -> list[tuple[LoadedModel, Flight]]:
+        return [(model, flight) for model in self.loaded.values() for flight in model.flights]
 
     @property
     def trouble(self) -> str | None:
-        """Why not every model can serve."""
-        loading = [name for name in self.names if name not in self.loaded]
-        return f"loading {', '.join(loading)}" if loading else None
+        """Why the daemon is not fit to serve. A model that was unloaded on purpose still can."""
+        if self._is_closing:
+            return _SHUTTING_DOWN
+        loaded, named = self.loaded, self._settings.models
+        if not self._has_started:
+            return f"loading {', '.join(name for name in named if name not in loaded)}"
+        troubles = [f"{name}: {model.trouble}" for name, model in loaded.items() if model.trouble]
+        troubles += [self._faults[name] for name in named if name in self._faults.keys() - loaded]
+        return "; ".join(troubles) or None
 
-    def resolve(self, name: str | None) -> str:
-        if name is None and len(self.names) == 1:
-            return self.names[0]
-        known = ", ".join(self.names)
-        if name is None:
-            raise RequestError(f"model is required; choose one of: {known}", param="model")
-        if name not in self.names:
-            raise RequestError(
-                f"the model {name!r} is not served here; choose one of: {known}",
-                param="model",
-                status=404,
-                code="model_not_found",
-            )
-        return name
+    def statuses(self) -> list[dict[str, Any]]:
+        return [slot.status() for slot in self.slots.values()]
+
+    async def start(self) -> None:
+        """Load the models named at start, which alone may be downloaded without being pulled."""
+        slots = [self._new_slot(name) for name in dict.fromkeys(self._settings.models)]
+        checkpoints: list[Checkpoint] = []
+        for slot in slots:
+            try:
+                await trio.to_thread.run_sync(hub.locate, slot.name, abandon_on_cancel=True)
+                checkpoints.append(await slot.examine())
+            except CheckpointError as error:
+                raise UserError(str(cannot_serve(slot.name, error))) from None
+        while slots:
+            slot, checkpoint = slots.pop(0), checkpoints.pop(0)
+            later = [
+                Tenant(each.name, its.needs.weight_bytes + (each.settings.kv_cache or 0), "busy")
+                for each, its in zip(slots, checkpoints, strict=True)
+            ]
+            self._nursery.start_soon(self._stay, slot, checkpoint, later)
+            try:
+                await self._arrival(slot)
+            except RequestError as error:
+                raise UserError(str(error)) from None
+        self._has_started = True
+        self._residents.update(self._settings.models)
+        self.apply_settings()
+
+    def apply_settings(self) -> None:
+        """Act on settings that may have changed."""
+        if self._has_started:
+            for name in self._settings.resident:
+                if name not in self._residents:
+                    self._nursery.start_soon(self._bring_in, name, 0.0)
+            self._residents = set(self._settings.resident)
+        self.changes.announce()
 
     async def get(self, name: str | None) -> LoadedModel:
-        name = self.resolve(name)
-        await self._all_loaded.wait()
-        return self.loaded[name]
+        """The model for the current request, which may rely on it until `generate` takes over."""
+        name = await self.catalog.resolve(name or await self._only_model())
+        return await self.load(name, current_exchange.get())
 
-    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        async with trio.open_nursery() as nursery:
-            for name in self.names:  # In turn, so that each sees the memory that is left.
-                await nursery.start(self._host, name)
-            self._all_loaded.set()
-            task_status.started()
+    async def load(self, name: str, claimant: Exchange | None = None) -> LoadedModel:
+        def can_enter() -> bool:
+            slot = self.slots.get(name)
+            return self._has_started and not (slot and (slot.leaving_because or slot.error))
+
+        await self.changes.until(lambda: self._is_closing or can_enter())
+        if self._is_closing:
+            raise RequestError(_SHUTTING_DOWN, status=503)
+        if not (slot := self.slots.get(name)):
+            slot = self._new_slot(name)
+            self._nursery.start_soon(self._stay, slot)
+        if claimant:
+            slot.claim(claimant)
+        return await self._arrival(slot)
+
+    async def unload(self, name: str, reason: str) -> None:
+        """Returns when the model's requests have finished and its memory is free."""
+        if slot := self.slots.get(name):
+            slot.leave(reason)
+            await self.changes.until(lambda: self.slots.get(name) is not slot)
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for those under way."""
+        self._is_closing = True
+        self.changes.announce()
+        slots = self.slots.values()
+        await self.changes.until(lambda: not any(slot.model and slot.is_busy for slot in slots))
 
     def close(self) -> None:
-        for model in self.loaded.values():
-            model.fail(RequestError("the server is shutting down", status=503))
+        self._is_closing = True
+        for slot in self.slots.values():
+            slot.fail(RequestError(_SHUTTING_DOWN, status=503, code="shutting_down"))
+        self.changes.announce()
 
-    async def _host(self, name: str, task_status: trio.TaskStatus[None]) -> None:
+    async def _only_model(self) -> str:
+        for names in (list(dict.fromkeys(self._settings.models)), list(self.slots)):
+            if len(names) == 1:
+                return names[0]
+        known = ", ".join(await self.catalog.names())
+        raise RequestError(f"model is required; choose one of: {known}", param="model")
+
+    def _new_slot(self, name: str) -> Slot:
+        self.slots[name] = Slot(name, self._settings, self.changes)
+        return self.slots[name]
+
+    async def _arrival(self, slot: Slot) -> LoadedModel:
+        await self.changes.until(lambda: slot.model or slot.error)
+        if slot.error:
+            raise slot.error
+        assert slot.model
+        if slot.name not in self.catalog.introduced:
+            self.catalog.introduced.append(slot.name)
+        return slot.model
+
+    async def _stay(
+        self, slot: Slot, checkpoint: Checkpoint | None = None, later: Sequence[Tenant] = ()
+    ) -> None:
+        """Whatever goes wrong with one model, the daemon and the other models go on."""
         try:
-            folder = await trio.to_thread.run_sync(locate, name, abandon_on_cancel=True)
-            profile = await trio.to_thread.run_sync(read_profile, folder, abandon_on_cancel=True)
+            checkpoint = checkpoint or await slot.examine()
+            await slot.host(checkpoint, await self._make_room(slot, checkpoint, later))
         except CheckpointError as error:
-            raise UserError(f"cannot serve {name}: {error}") from None
-        settings = self._settings
-        async with start_worker() as worker:
-            worker.send(
-                Load(folder=str(folder), kv_budget=settings.kv_cache, use_kernels=settings.kernels)
-            )
-            while event := await worker.receive():
-                match event:
-                    case Report():
-                        self.loaded[name].dispatch(event)
-                    case Ready():
-                        self.loaded[name] = LoadedModel(name, profile, event, worker)
-                        _log_ready(name, event)
-                        task_status.started()
-                    case Refused():
-                        raise UserError(f"cannot serve {name}: {event.reason}")
-            raise UserError(f"the worker for {name} {await worker.cause_of_death()}")
+            slot.fail(cannot_serve(slot.name, error))
+        except RequestError as error:
+            slot.fail(error)
+        except Exception as error:
+            _log.error("hosting a model failed", model=slot.name, exc_info=error)
+            slot.fail(cannot_serve(slot.name, "an internal error, which is in the log"))
+        del self.slots[slot.name]
+        self._faults.pop(slot.name, None)
+        if slot.error and self._has_started and not self._is_closing:
+            _log.error("model unavailable", model=slot.name, reason=str(slot.error))
+            self._faults[slot.name] = str(slot.error)
+            if slot.model:
+                self._nursery.start_soon(self._bring_in, slot.name, _RETRY_SECONDS)
+        self.changes.announce()
 
+    async def _make_room(self, slot: Slot, checkpoint: Checkpoint, later: Sequence[Tenant]) -> int:
+        """Reserve memory, evicting what must go. Returns the size of the model's cache."""
+        needs = checkpoint.needs
+        # Measured once: on CUDA the figure is what is free, which our own workers then lower.
+        self._machine_bytes = self._machine_bytes or needs.memory_bytes
+        async with self._admitting:
+            others = [each for each in self.slots.values() if each.reserved]
+            others.sort(key=lambda each: (not each.leaving_because, each.used_at))
+            tenants = [each.as_tenant() for each in others]
+            if not self._has_started:
+                tenants = [replace(each, obstacle="named at start") for each in (*tenants, *later)]
+            budget = self.budget or needs.memory_bytes
+            kv_cache, sharers = slot.settings.kv_cache, 1 + len(later)
+            admission = admit(slot.name, needs, kv_cache, budget, tenants, sharers=sharers)
+            evicted = [self.slots[name] for name in admission.evict]
+            for each in evicted:
+                each.leave(f"evicted for {slot.name}")
+            await self.changes.until(lambda: all(e not in self.slots.values() for e in evicted))
+            slot.reserved = needs.weight_bytes + admission.kv_budget
+        return admission.kv_budget
 
-def _log_ready(name: str, ready: Ready) -> None:
-    if ready.warning:
-        _log.warning("running slower than possible", model=name, reason=ready.warning)
-    _log.info(
-        "model ready",
-        model=name,
-        backend=ready.backend,
-        operations=ready.operations,
-        weights=format_size(ready.weight_bytes),
-        kv_cache=format_size(ready.kv_budget),
-        context_limit=ready.context_limit,
-    )
+    async def _bring_in(self, name: str, pause: float) -> None:
+        """Keep trying to load a model that the settings want in memory."""
+        await trio.sleep(pause)
+        while name in self._settings.resident and not self._is_closing:
+            try:
+                await self.load(name)
+                return
+            except RequestError:
+                await trio.sleep(_RETRY_SECONDS)

@@ -1,18 +1,18 @@
 """A Quart application that answers every failure in JSON and keeps its connections sound."""
 
-import secrets
 from collections.abc import Callable
 
 import msgspec
 import structlog
 import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, ASGISendEvent, Scope
-from quart import Response, g, request
+from quart import Response, request
 from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException
 from werkzeug.routing import BaseConverter
 
-from ..errors import RequestError
+from ..errors import RequestError, UserError
+from ..exchange import current_exchange, new_exchange
 
 _LARGEST_BODY = 32 * 2**20
 _log = structlog.get_logger()
@@ -30,10 +30,11 @@ def json_response(body: object, status: int = 200) -> Response:
 
 
 def request_id() -> str:
-    return g.setdefault("request_id", secrets.token_hex(12))
+    return current_exchange.get().id
 
 
-def new_app(error_body: Callable[[RequestError], object]) -> QuartTrio:
+def new_app(error_body: Callable[[str, RequestError], object]) -> QuartTrio:
+    """`error_body` words a failure for the clients of a path."""
     app = QuartTrio(__name__, static_folder=None)
     app.url_map.converters["any_text"] = _AnyText
     app.url_map.merge_slashes = False
@@ -43,7 +44,9 @@ def new_app(error_body: Callable[[RequestError], object]) -> QuartTrio:
 
     async def answer_error(error: Exception) -> Response:
         refusal = _as_request_error(error)
-        response = json_response(error_body(refusal), refusal.status)
+        if not current_exchange.get().has_generated:  # Otherwise it has a summary already.
+            _log_refusal(refusal)
+        response = json_response(error_body(request.path, refusal), refusal.status)
         # The body may be unread, and hypercorn would then hang on the connection's next request.
         response.headers["Connection"] = "close"
         return response
@@ -66,15 +69,31 @@ def new_app(error_body: Callable[[RequestError], object]) -> QuartTrio:
             with trio.CancelScope(shield=is_last):
                 await send(event)
 
-        await inner(scope, receive, shielded_send)
+        with new_exchange():
+            await inner(scope, receive, shielded_send)
 
     app.asgi_app = finish_responses
     return app
 
 
+def _log_refusal(refusal: RequestError) -> None:
+    """Without the message, which may quote the request."""
+    _log.info(
+        "request",
+        request=request_id(),
+        outcome="refused",
+        route=request.url_rule and request.url_rule.rule,
+        status=refusal.status,
+        code=refusal.code,
+        param=refusal.param,
+    )
+
+
 def _as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
+    if isinstance(error, UserError):
+        return RequestError(str(error))
     if isinstance(error, HTTPException) and error.code == 413:
         return RequestError(f"the body is larger than {_LARGEST_BODY:,} bytes", status=413)
     if isinstance(error, HTTPException):

@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 import socket
+import stat
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,7 +39,7 @@ def listen_on_path(path: Path) -> Generator[socket.socket]:
     if len(os.fsencode(path)) > _LONGEST_SOCKET_PATH:
         raise UserError(f"{path} is too long for a socket; set TREADLE_HOME to a shorter path")
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _make_private(path.parent)
         lock = path.with_suffix(".lock").open("w")
     except OSError as error:
         raise UserError(f"cannot write to {path.parent}: {error.strerror}") from None
@@ -57,6 +58,15 @@ def listen_on_path(path: Path) -> Generator[socket.socket]:
             yield listener
         finally:
             path.unlink(missing_ok=True)
+
+
+def _make_private(folder: Path) -> None:
+    """A folder with other uses, such as /tmp or a home, keeps its mode."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    is_shared = status.st_mode & stat.S_ISVTX or folder == Path.home()
+    if status.st_uid == os.geteuid() and not is_shared:
+        folder.chmod(0o700)
 
 
 async def serve_on(

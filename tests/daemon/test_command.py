@@ -6,18 +6,17 @@ import subprocess
 
 import httpx
 import openai
-import psutil
 import pytest
 
 from support.checkpoints import change_json, copy_checkpoint
-from support.daemons import COMMAND, environment, eventually, serving, short_home
+from support.daemons import COMMAND, environment, eventually, is_gone, serving, short_home
 
 
 def refusal(*arguments, home=None):
     with short_home() as own_home:
         result = subprocess.run(
             [*COMMAND, "serve", "--port", "0", *map(str, arguments)],
-            env=environment(home or own_home) | {"HF_HUB_OFFLINE": "1"},
+            env=environment(home or own_home),
             capture_output=True,
             text=True,
             timeout=120,
@@ -75,7 +74,7 @@ def test_the_printed_curl_line_works(tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_the_daemon(checkpoint, stop):
     with serving(checkpoint) as daemon:
-        worker = psutil.Process(daemon.status()["worker_pid"])
+        worker = daemon.status()["worker_pid"]
         stream = daemon.chat(stream=True, max_tokens=29_000, extra_body={"ignore_eos": True})
         daemon.process.send_signal(stop)
         if stop != signal.SIGKILL:
@@ -83,4 +82,4 @@ def test_no_worker_outlives_the_daemon(checkpoint, stop):
                 list(stream)
             assert daemon.process.wait(30) == 0
             assert "Traceback" not in daemon.output
-        eventually(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+        eventually(lambda: is_gone(worker))

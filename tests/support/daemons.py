@@ -13,8 +13,11 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
+from huggingface_hub.constants import HF_HUB_CACHE
 
 COMMAND = [sys.executable, "-m", "treadle.daemon"]
+INSTALLED = str(Path(sys.executable).with_name("treadle"))
 
 
 def eventually(condition, seconds=120):
@@ -26,8 +29,38 @@ def eventually(condition, seconds=120):
 
 
 def environment(home):
+    """With a Hugging Face cache of its own, so that the machine's models are not served too."""
     own = {name: value for name, value in os.environ.items() if not name.startswith("TREADLE_")}
-    return own | {"TREADLE_HOME": str(home)}
+    return own | {"TREADLE_HOME": str(home), "HF_HUB_CACHE": f"{home}/hub", "HF_HUB_OFFLINE": "1"}
+
+
+def treadle(env, *arguments, status=0, **options):
+    """Run the installed command to its end."""
+    done = subprocess.run(
+        [INSTALLED, *map(str, arguments)],
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=240,
+        **options,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def logged(home, event, **fields):
+    """The events of this name, and with these fields, in the current log file."""
+    lines = (home / "logs" / "treadle.log").read_text().split("\n")[:-1]
+    wanted = {"event": event, **fields}
+    return [each for each in map(json.loads, lines) if wanted.items() <= each.items()]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @contextmanager
@@ -38,8 +71,8 @@ def short_home():
 
 
 class Daemon:
-    def __init__(self, process, home, model):
-        self.process, self.home, self.model = process, home, model
+    def __init__(self, process, home, model, env):
+        self.process, self.home, self.model, self.env = process, home, model, env
         self.url = eventually(self._announced_url)
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
@@ -52,6 +85,16 @@ class Daemon:
 
     def status(self):
         return self.control.get("/status").json()["models"][0]
+
+    def run(self, *arguments, **options):
+        return treadle(self.env, *arguments, **options)
+
+    def ask(self, *arguments):
+        return json.loads(self.run(*arguments, "--json").stdout)
+
+    def configure(self, text):
+        (self.home / "config.toml").write_text(text)
+        self.control.post("/config/reload").raise_for_status()
 
     def chat(self, text="Name a fruit.", **fields):
         fields = {"messages": [{"role": "user", "content": text}], "max_tokens": 12} | fields
@@ -79,17 +122,27 @@ class Daemon:
 
 
 @contextmanager
-def serving(model, *flags, command=COMMAND):
+def serving(model, *flags, command=COMMAND, config="", env=None):
     with short_home() as home, (home / "output").open("w") as output:
+        (home / "config.toml").write_text(config)
+        is_hub_id = model and not Path(model).is_absolute()
+        # Tests leave streams open, and nothing is gained by waiting for those.
+        prompt_exit = {} if "drain_seconds" in config else {"TREADLE_DRAIN_SECONDS": "0"}
+        env = (
+            environment(home)
+            | prompt_exit
+            | ({"HF_HUB_CACHE": HF_HUB_CACHE} if is_hub_id else {})
+            | (env or {})
+        )
         process = subprocess.Popen(
-            [*command, "serve", str(model), "--port", "0", *map(str, flags)],
-            env=environment(home),
+            [*command, "serve", *([str(model)] if model else []), "--port", "0", *map(str, flags)],
+            env=env,
             cwd="/",
             stdout=output,
             stderr=output,
         )
         try:
-            yield Daemon(process, home, str(model))
+            yield Daemon(process, home, str(model), env)
         finally:
             process.terminate()
             try:

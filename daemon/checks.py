@@ -1,0 +1,148 @@
+"""What `treadle doctor` looks at."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from ..launchd.job import ServiceError
+from ..launchd.managers import find_manager
+from ..models.checkpoint.folder import CheckpointError
+from .config import Config
+from .control import client
+from .control.client import Json
+from .errors import RequestError, UserError
+from .paths import find_paths
+from .serving import hub
+from .serving.budget import Tenant, admit
+from .serving.inspection import inspect
+from .settings import Settings
+from .sizes import format_size
+from .web.listeners import listen_on_port
+
+_DIAGNOSIS_SECONDS = 900  # CUDA compiles every kernel on first use.
+_KERNEL_FIX = "replies stay right but come slower; upgrade treadle and MLX, and report this line"
+
+
+class Finding(NamedTuple):
+    check: str
+    detail: str
+    fix: str | None = None  # Only a problem has one.
+
+
+def run_checks() -> list[Finding]:
+    path = find_paths().config
+    try:
+        settings = Config(path).settings
+        findings = [Finding("config", f"{path} is {'valid' if path.exists() else 'absent'}")]
+    except UserError as error:
+        settings = Settings()
+        findings = [Finding("config", str(error), "correct it, then run `treadle config check`")]
+    daemon = None
+    try:
+        daemon = client.get("/status")
+    except client.NoDaemonError:
+        findings.append(Finding("daemon", "not running"))
+    except UserError as error:
+        findings.append(Finding("daemon", str(error), "run `treadle service restart`"))
+    return [
+        *findings,
+        *(_daemon(daemon) if daemon else ()),
+        _port(settings, daemon),
+        _service(daemon),
+        *_machine(settings),
+    ]
+
+
+def _daemon(status: Json) -> Iterator[Finding]:
+    if status["trouble"]:
+        yield Finding("daemon", status["trouble"], "if it lasts, see `treadle logs --level error`")
+    else:
+        yield Finding("daemon", f"healthy, pid {status['pid']}")
+    for model in status["models"]:
+        if model.get("warning"):
+            yield Finding("kernels", f"{model['id']}: {model['warning']}", _KERNEL_FIX)
+
+
+def _port(settings: Settings, daemon: Json | None) -> Finding:
+    if daemon:
+        return Finding("port", f"treadle has {daemon['url']}")
+    try:
+        listen_on_port(settings.host, settings.port).close()
+    except UserError as error:
+        fix = f"see what has it with `lsof -i :{settings.port}`, or set host or port in config.toml"
+        return Finding("port", str(error), fix)
+    return Finding("port", f"{settings.host}:{settings.port} is free")
+
+
+def _service(daemon: Json | None) -> Finding:
+    for system in (False, True):
+        with suppress(ServiceError):
+            manager, flag = find_manager(system=system), " --system" if system else ""
+            if not manager.path.exists():
+                continue
+            if not manager.is_active():
+                fix = None if daemon else f"run `treadle service start{flag}`"
+                return Finding("service", "installed, but stopped", fix)
+            if not daemon and not system:  # A system service may have another user's socket.
+                fix = "see `treadle logs --level error`, then run `treadle service install` again"
+                return Finding("service", "started, but the daemon does not answer", fix)
+            return Finding("service", f"running under {manager.name}")
+    return Finding("service", "not installed")
+
+
+def _machine(settings: Settings) -> Iterator[Finding]:
+    try:
+        found = _diagnose()
+    except UserError as error:
+        yield Finding("back end", str(error), "reinstall treadle; on a Mac, use an arm64 Python")
+        return
+    detail = f"MLX {found['mlx_version']} runs a model on {found['backend']}"
+    if found["backend"] == "cpu" and sys.platform == "darwin":
+        yield Finding("back end", detail, "run on Apple silicon, outside a virtual machine")
+    else:
+        yield Finding("back end", detail, found["warning"])
+    if not found["kernels"]:
+        yield Finding("kernels", "none are used on the CPU")
+    for dtype, fault in found["kernels"].items():
+        verdict = fault or "each agrees with its plain version"
+        yield Finding("kernels", f"{dtype}: {verdict}", fault and _KERNEL_FIX)
+    yield from _memory(settings, found["memory_bytes"])
+
+
+def _diagnose() -> Json:
+    command = [sys.executable, "-P", "-m", "treadle.scheduler.diagnosis"]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=_DIAGNOSIS_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        raise UserError(f"MLX did not run a tiny model in {_DIAGNOSIS_SECONDS} s") from None
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UserError(f"MLX cannot run a tiny model (status {done.returncode}): {said}")
+    return json.loads(done.stdout)
+
+
+def _memory(settings: Settings, machine_bytes: int) -> Iterator[Finding]:
+    budget = settings.memory_budget or machine_bytes
+    detail = f"the budget is {format_size(budget)} of {format_size(machine_bytes)}"
+    yield Finding("memory", detail, "lower memory_budget" if budget > machine_bytes else None)
+    tenants: list[Tenant] = []
+    for name in settings.resident:
+        kv_cache = settings.of_model(name).kv_cache
+        try:
+            if not (folder := hub.find(name)):
+                yield Finding("model", f"{name} is not here", f"run `treadle models pull {name}`")
+                continue
+            if not (needs := inspect(folder)).supported:
+                raise CheckpointError(needs.reason)
+            admit(name, needs, kv_cache, budget, tenants)
+        except CheckpointError as error:
+            yield Finding("model", f"{name}: {error}", "correct or remove it in config.toml")
+        except RequestError as error:
+            detail, _, fix = str(error).rpartition("; ")
+            yield Finding("memory", detail, fix)
+        else:
+            tenants.append(Tenant(name, needs.weight_bytes + (kv_cache or 0), "named at start"))
+            yield Finding("model", f"{name} fits")

@@ -1,0 +1,33 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id, alias or folder.")]
+Models = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[MODEL]...", help="Hugging Face ids or folders to load at start."),
+]
+Host = Annotated[
+    str | None, typer.Option(help="Default: 127.0.0.1. Beyond loopback, it needs an API key.")
+]
+Port = Annotated[int | None, typer.Option(help="Default: 8440.")]
+KvCache = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="Each model's cache, such as 8GiB. Default: half of what the weights leave.",
+    ),
+]
+MemoryBudget = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="For all models' weights and caches together.")
+]
+
+
+def anchored(model: str) -> str:
+    """A folder by its full path, since the daemon has another working directory."""
+    is_folder = model.startswith(".") or (model and Path(model).is_dir())
+    return str(Path(model).resolve()) if is_folder and not model.startswith("/") else model

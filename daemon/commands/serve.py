@@ -1,0 +1,38 @@
+"""`treadle serve`."""
+
+from typing import Annotated
+
+import typer
+
+from .options import Host, KvCache, MemoryBudget, Models, Port
+
+
+def serve(
+    models: Models = None,
+    host: Host = None,
+    port: Port = None,
+    kv_cache: KvCache = None,
+    memory_budget: MemoryBudget = None,
+    api_key: Annotated[
+        str | None, typer.Option(help="Other users can see a flag; config.toml is safer.")
+    ] = None,
+    kernels: Annotated[
+        bool | None, typer.Option("--kernels/--no-kernels", help="Use the fused GPU kernels.")
+    ] = None,
+    heartbeat_seconds: Annotated[float | None, typer.Option(help="For idle streams.")] = None,
+    service: Annotated[bool, typer.Option("--service", help="Write to the log only.")] = False,
+) -> None:
+    """Serve models over HTTP until interrupted. Flags override config.toml."""
+    from ..lifecycle import run_daemon
+
+    flags = {
+        "models": models,
+        "host": host,
+        "port": port,
+        "kv_cache": kv_cache,
+        "memory_budget": memory_budget,
+        "api_key": api_key,
+        "kernels": kernels,
+        "heartbeat_seconds": heartbeat_seconds,
+    }
+    run_daemon(flags, as_service=service)

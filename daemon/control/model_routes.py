@@ -1,0 +1,155 @@
+"""The control socket's routes that manage models."""
+
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+import msgspec
+import structlog
+import tomlkit
+import trio
+from msgspec import Struct
+from quart import Response
+from quart_trio import QuartTrio
+
+from ...models.checkpoint.folder import CheckpointError
+from ..api.error_shapes import openai_error
+from ..config import Config
+from ..errors import RequestError, UserError
+from ..exchange import current_exchange
+from ..serving import hub
+from ..serving.inventory import inspect_model, list_models, pull_model
+from ..serving.registry import Registry
+from ..settings import Name
+from ..web.app import json_response
+from ..web.body import convert, read_fields
+
+_log = structlog.get_logger()
+
+
+class _Choice(Struct):
+    model: Name
+
+
+class _Pin(_Choice):
+    pinned: bool = True
+
+
+class _Alias(Struct):
+    alias: Name
+    model: Name | None = None  # None removes the alias.
+
+
+class _Routes:
+    def __init__(self, registry: Registry, config: Config, apply: Callable[[], None]) -> None:
+        self._registry, self._config, self._apply = registry, config, apply
+        self._catalog, self._settings = registry.catalog, config.settings
+
+    async def index(self) -> Response:
+        rows = await trio.to_thread.run_sync(list_models, self._catalog.named, self._settings)
+        states = {status["id"]: status["state"] for status in self._registry.statuses()}
+        models = [row | {"state": states.get(row["id"], row["state"])} for row in rows]
+        return json_response({"models": models})
+
+    async def inspect(self) -> Response:
+        name = await _given_name()
+        return json_response(await trio.to_thread.run_sync(inspect_model, name, self._settings))
+
+    async def pull(self) -> Response:
+        return Response(_pull_lines(await _given_name()), content_type="application/x-ndjson")
+
+    async def load(self) -> Response:
+        name = await self._catalog.resolve_for_owner(await _given_name())
+        await self._registry.load(name, current_exchange.get())
+        return json_response(self._registry.slots[name].status())
+
+    async def unload(self) -> Response:
+        name = await self._catalog.resolve_for_owner(await _given_name())
+        was_loaded = name in self._registry.slots
+        await self._registry.unload(name, "asked to")
+        return json_response({"id": name, "was_loaded": was_loaded})
+
+    async def pin(self) -> Response:
+        order = convert(await read_fields(), _Pin)
+        name = await self._catalog.resolve_for_owner(order.model)
+        if order.pinned:  # First, so that a model that cannot be loaded is not pinned.
+            await self._registry.load(name, current_exchange.get())
+
+        def change(document: Any) -> None:
+            tables = document.setdefault("model", tomlkit.table(is_super_table=True))
+            tables.setdefault(name, {})["pinned"] = order.pinned
+
+        if self._settings.of_model(name).pinned != order.pinned:
+            self._edit(change)
+        return json_response({"id": name, "pinned": order.pinned})
+
+    async def alias(self) -> Response:
+        order = convert(await read_fields(), _Alias)
+        name = order.model and await self._catalog.resolve_for_owner(order.model)
+        if not name and order.alias not in self._settings.aliases:
+            raise RequestError(f"there is no alias {order.alias!r}", param="alias", status=404)
+        if name and order.alias in await self._catalog.models():
+            raise RequestError(f"{order.alias!r} is a model's own name", param="alias", status=409)
+
+        def change(document: Any) -> None:
+            aliases = document.setdefault("aliases", {})
+            if name:
+                aliases[order.alias] = name
+            else:
+                aliases.pop(order.alias, None)
+
+        self._edit(change)
+        return json_response({"alias": order.alias, "model": name})
+
+    async def remove(self) -> Response:
+        name, settings = await _given_name(), self._settings
+        if name in settings.resident or name in settings.aliases.values():
+            message = f"{name} is pinned, aliased or named at start; undo that first"
+            raise RequestError(message, param="model", status=409)
+        if await trio.to_thread.run_sync(hub.snapshot, name):
+            await self._registry.unload(name, "being removed")
+        try:
+            freed = await trio.to_thread.run_sync(hub.remove, name)
+        except CheckpointError as error:
+            raise RequestError(f"cannot remove {name}: {error}", param="model") from None
+        self._catalog.introduced = [each for each in self._catalog.introduced if each != name]
+        _log.info("model removed", model=name, freed_bytes=freed)
+        return json_response({"id": name, "freed_bytes": freed})
+
+    def _edit(self, change: Callable[[Any], None]) -> None:
+        try:
+            self._config.edit(change)
+        finally:
+            self._apply()
+
+
+async def _given_name() -> str:
+    return convert(await read_fields(), _Choice).model
+
+
+async def _pull_lines(name: str) -> AsyncGenerator[bytes]:
+    """A reader that leaves drops the download, which closes it and keeps what has arrived."""
+    steps = pull_model(name)
+
+    def advance() -> dict[str, Any] | None:
+        return next(steps, None)
+
+    try:
+        while step := await trio.to_thread.run_sync(advance, abandon_on_cancel=True):
+            yield msgspec.json.encode(step) + b"\n"
+        _log.info("model pulled", model=name)
+    except UserError as error:
+        yield msgspec.json.encode(openai_error(RequestError(str(error), param="model"))) + b"\n"
+
+
+def add_model_routes(
+    app: QuartTrio, registry: Registry, config: Config, apply_settings: Callable[[], None]
+) -> None:
+    routes = _Routes(registry, config, apply_settings)
+    app.get("/models")(routes.index)
+    app.post("/models/inspect")(routes.inspect)
+    app.post("/models/pull")(routes.pull)
+    app.post("/models/load")(routes.load)
+    app.post("/models/unload")(routes.unload)
+    app.post("/models/pin")(routes.pin)
+    app.post("/models/alias")(routes.alias)
+    app.post("/models/rm")(routes.remove)

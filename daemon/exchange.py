@@ -1,0 +1,31 @@
+"""One HTTP request, from its first byte to the end of its response, however that comes."""
+
+import secrets
+import time
+from collections.abc import Generator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Exchange:
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    started_at: float = field(default_factory=time.monotonic)
+    has_generated: bool = False
+    # Unlike a stream's own `finally`, this runs even if the stream never starts.
+    at_end: ExitStack = field(default_factory=ExitStack[bool | None])
+
+
+current_exchange = ContextVar[Exchange]("exchange")
+
+
+@contextmanager
+def new_exchange() -> Generator[Exchange]:
+    exchange = Exchange()
+    token = current_exchange.set(exchange)
+    try:
+        with exchange.at_end:
+            yield exchange
+    finally:
+        current_exchange.reset(token)

@@ -1,0 +1,70 @@
+"""What /metrics reports. Counters outlive workers; gauges are read when they are scraped."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_RATES = (1, 2, 5, 10, 20, 35, 50, 75, 100, 150, 250, 500, 1000)
+_registry = CollectorRegistry()
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(name, meaning, ["model", *labels], "treadle", registry=_registry)
+
+
+def _histogram(name: str, meaning: str, buckets: tuple[float, ...] = _WAITS) -> Histogram:
+    return Histogram(name, meaning, ["model"], "treadle", registry=_registry, buckets=buckets)
+
+
+RESTARTS = _counter("worker_restarts", "Workers that died or stalled.")
+_REQUESTS = _counter("requests", "Requests that reached a model and have ended.", "outcome")
+_MISSES = _counter("cache_misses", "Prompts that were not wholly cached.", "reason")
+# Both by their names in a request's summary.
+_COUNTS = {
+    "prompt_tokens": _counter("prompt_tokens", "Prompt tokens, cached or not."),
+    "cached_tokens": _counter("cached_tokens", "Prompt tokens that came from the cache."),
+    "completion_tokens": _counter("completion_tokens", "Tokens generated."),
+}
+_OBSERVATIONS = {
+    "queue_seconds": _histogram("queue_seconds", "From arrival to admission."),
+    "first_token_seconds": _histogram("first_token_seconds", "From arrival to the first token."),
+    "seconds": _histogram("request_seconds", "From arrival to the last token."),
+    "tokens_per_second": _histogram("tokens_per_second", "A request's decoding rate.", _RATES),
+}
+# By their names in a model's status.
+_GAUGES = {
+    name: Gauge(name, meaning, ["model"], "treadle", registry=_registry)
+    for name, meaning in {
+        "running": "Sequences being computed.",
+        "waiting": "Sequences waiting for room.",
+        "weight_bytes": "Memory that the weights take.",
+        "kv_bytes_in_use": "Cache held by live requests.",
+        "kv_bytes_cached": "Cache kept for later requests.",
+        "kv_bytes_allocated": "Memory that the cache's pools take.",
+        "reserved_bytes": "The model's share of the memory budget.",
+    }.items()
+}
+
+
+def record_request(summary: Mapping[str, Any]) -> None:
+    model = summary["model"]
+    _REQUESTS.labels(model, summary["outcome"]).inc()
+    if miss := summary["cache_miss"]:
+        _MISSES.labels(model, miss.partition(" at token")[0]).inc()
+    for name, counter in _COUNTS.items():
+        counter.labels(model).inc(summary[name])
+    for name, histogram in _OBSERVATIONS.items():
+        if summary[name] is not None:
+            histogram.labels(model).observe(summary[name])
+
+
+def exposition(statuses: Iterable[Mapping[str, Any]]) -> bytes:
+    for gauge in _GAUGES.values():
+        gauge.clear()
+    for status in statuses:
+        for name, gauge in _GAUGES.items():
+            gauge.labels(status["id"]).set(status.get(name, 0))
+    return generate_latest(_registry)

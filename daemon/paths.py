@@ -1,0 +1,34 @@
+"""Where treadle's files go: the platform's usual folders, or all in TREADLE_HOME."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+
+@dataclass(frozen=True)
+class Paths:
+    config: Path
+    socket: Path
+    logs: Path
+
+    @property
+    def log(self) -> Path:
+        return self.logs / "treadle.log"
+
+    @property
+    def crash_log(self) -> Path:
+        """What the service printed before its log was open, or in dying."""
+        return self.logs / "crashes.log"
+
+
+def find_paths() -> Paths:
+    if home := os.environ.get("TREADLE_HOME"):
+        config = state = Path(home).expanduser().absolute()
+        logs = state / "logs"
+    else:
+        config = platformdirs.user_config_path("treadle")
+        state = platformdirs.user_state_path("treadle")
+        logs = platformdirs.user_log_path("treadle")
+    return Paths(config / "config.toml", state / "control.sock", logs)

@@ -1,0 +1,184 @@
+"""The daemon as a service: the job that runs it, and finding out whether it came up."""
+
+import os
+import pwd
+import sys
+import time
+from collections.abc import Generator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ..launchd.job import Job, Manager
+from ..launchd.managers import find_manager
+from .config import VARIABLES, Config
+from .control import client
+from .errors import UserError
+from .log_reader import Filter, LogReader
+from .paths import find_paths
+from .settings import Settings
+
+_USERS_FOLDERS = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME")
+_FOLDER_VARIABLES = ("HOME", "TREADLE_HOME", "HF_HOME", "HF_HUB_CACHE", *_USERS_FOLDERS)
+# No secrets: anybody may read a service's definition.
+_PLAIN_VARIABLES = ("HF_ENDPOINT", "HF_HUB_OFFLINE", *VARIABLES.keys() - {"TREADLE_API_KEY"})
+_ANSWER_SECONDS = 90.0
+_POLL_SECONDS = 0.1
+
+
+class Service:
+    def __init__(self, system: bool, user: str | None) -> None:
+        """For a system service, this process takes on its user's home, so as to find its files."""
+        if user and not system:
+            raise UserError("--user goes with --system")
+        self._account = _account(user) if system else None
+        if self._account and self._account.pw_uid != os.getuid():
+            os.environ["HOME"] = self._account.pw_dir
+            for variable in _USERS_FOLDERS:
+                os.environ.pop(variable, None)
+        self._paths = find_paths()
+
+    def plan(self, models: list[str], flags: Mapping[str, Any]) -> tuple[Job, Settings]:
+        """The job, and the settings that it would find. Raises unless those are good."""
+        environment = {name: os.environ[name] for name in _PLAIN_VARIABLES if os.environ.get(name)}
+        for name in _FOLDER_VARIABLES:
+            if os.environ.get(name):
+                environment[name] = str(Path(os.environ[name]).expanduser().absolute())
+        path = self._paths.config
+        settings = Config(path, {"models": models, **flags}, environment).settings
+        if (os.environ.get("TREADLE_API_KEY") or settings.api_key) != settings.api_key:
+            raise UserError(f"a service cannot keep TREADLE_API_KEY; set api_key in {path}")
+        for name in settings.models:
+            if not name.startswith(("/", "~")) and (name.startswith(".") or Path(name).exists()):
+                raise UserError(f"a service starts in /, so name {name} by its full path")
+        options = [f"--{k.replace('_', '-')}={v}" for k, v in flags.items() if v is not None]
+        serve = [sys.executable, "-P", "-m", "treadle.daemon", "serve", "--service", *options]
+        job = Job(
+            command=[*serve, "--", *models] if models else serve,
+            environment=dict(sorted(environment.items())),
+            output=self._paths.crash_log,
+            user=self._account and self._account.pw_name,
+        )
+        return job, settings
+
+    def install(self, job: Job, settings: Settings) -> None:
+        """Whatever can be checked is checked before a running service is touched."""
+        # These are slow to import, and the other commands do without them.
+        from ..models.checkpoint.folder import CheckpointError
+        from .serving.hub import locate
+        from .serving.profile import read_profile
+
+        manager = self._manager(changing=True)
+        with self._as_user():
+            for name in settings.models:
+                try:
+                    read_profile(locate(name), settings.of_model(name).tool_format)
+                except CheckpointError as error:
+                    raise UserError(f"cannot serve {name}: {error}") from None
+            try:
+                self._paths.logs.mkdir(mode=0o700, parents=True, exist_ok=True)
+                job.output.touch(0o600)
+            except OSError as error:
+                raise UserError(f"cannot write {job.output}: {error.strerror}") from None
+        manager.stop()
+        self._refuse_a_rival()
+        manager.install(job)
+        self.start()
+
+    def uninstall(self) -> None:
+        self._manager(changing=True).uninstall()
+
+    def stop(self) -> None:
+        self._manager(changing=True).stop()
+
+    def restart(self) -> None:
+        Config(self._paths.config, environment={})  # Raises before a working service is stopped.
+        self.stop()
+        self.start()
+
+    def start(self) -> None:
+        """Returns once the daemon can serve. If it never will, the job is stopped again."""
+        manager = self._manager(changing=True)
+        if not manager.path.exists():
+            raise UserError("the service is not installed; run `treadle service install MODEL`")
+        if not manager.is_active():
+            self._refuse_a_rival()
+        with LogReader(self._paths.log, Filter("error")) as log:
+            list(log.news())
+            output_length = len(self._output())
+            manager.start()
+            reason = self._wait(log, output_length)
+        if reason:
+            manager.stop()
+            raise UserError(f"the service did not start, and has been stopped: {reason}")
+
+    def status(self) -> dict[str, Any]:
+        manager = self._manager(changing=False)
+        return {
+            "manager": manager.name,
+            "definition": str(manager.path),
+            "installed": manager.path.exists(),
+            "active": manager.is_active(),
+            "daemon": _daemon_status(),
+        }
+
+    def _wait(self, log: LogReader, output_length: int) -> str | None:
+        """Why the daemon cannot serve. A load may take any time, so long as the daemon answers."""
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while True:
+            if status := _daemon_status():
+                if not status["trouble"]:
+                    return None
+                deadline = time.monotonic() + _ANSWER_SECONDS
+            for event in log.news():
+                if event["event"] == "cannot start":
+                    return event["reason"]
+            output = self._output()[output_length:].decode(errors="replace").strip()
+            if time.monotonic() > deadline or (not status and "Traceback" in output):
+                last_words = output.rpartition("\n")[2] or "it never answered"
+                return f"{last_words}; see {self._paths.crash_log}"
+            time.sleep(_POLL_SECONDS)
+
+    def _output(self) -> bytes:
+        with suppress(OSError):
+            return self._paths.crash_log.read_bytes()
+        return b""
+
+    def _refuse_a_rival(self) -> None:
+        if status := _daemon_status():
+            raise UserError(f"another treadle (pid {status['pid']}) is running; stop it first")
+
+    def _manager(self, *, changing: bool) -> Manager:
+        if changing and self._account and os.geteuid():
+            raise UserError("--system needs root; run this again with sudo")
+        return find_manager(system=self._account is not None)
+
+    @contextmanager
+    def _as_user(self) -> Generator[None]:
+        """So that root leaves no file behind that the service could not write."""
+        uid, gid = os.geteuid(), os.getegid()
+        try:
+            if self._account:
+                os.setegid(self._account.pw_gid)
+                os.seteuid(self._account.pw_uid)
+            yield
+        finally:
+            os.seteuid(uid)
+            os.setegid(gid)
+
+
+def _account(name: str | None) -> pwd.struct_passwd:
+    name = name or os.environ.get("SUDO_USER")
+    try:
+        account = pwd.getpwnam(name) if name else pwd.getpwuid(os.getuid())
+    except KeyError:
+        raise UserError(f"there is no user {name}") from None
+    if account.pw_uid == 0:
+        raise UserError("the service must not run as root; name another account with --user")
+    return account
+
+
+def _daemon_status() -> client.Json | None:
+    with suppress(client.NoDaemonError):
+        return client.get("/status")
+    return None

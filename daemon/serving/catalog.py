@@ -1,0 +1,76 @@
+"""The names that a request may use. None of them downloads anything or names a new path."""
+
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import trio
+
+from ...models.checkpoint.folder import CheckpointError
+from ..errors import RequestError
+from ..settings import Settings
+from . import hub
+
+
+class Catalog:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.introduced: list[str] = []  # Through the control socket, or loaded from the cache.
+
+    @property
+    def named(self) -> list[str]:
+        """The models that the owner has named, one way or another."""
+        return list(dict.fromkeys([*self._settings.named, *self.introduced]))
+
+    async def models(self) -> list[str]:
+        cached = await trio.to_thread.run_sync(hub.cached_models, abandon_on_cancel=True)
+        return list(dict.fromkeys([*self.named, *cached]))
+
+    async def names(self) -> list[str]:
+        plain_aliases = [alias for alias in self._settings.aliases if not _is_pattern(alias)]
+        return list(dict.fromkeys([*await self.models(), *plain_aliases]))
+
+    async def resolve(self, name: str) -> str:
+        if model := await self._lookup(name):
+            return model
+        known = ", ".join(await self.names())
+        advice = f"choose one of: {known}" if known else "add one with `treadle models pull`"
+        raise RequestError(
+            f"the model {name!r} is not served here; {advice}",
+            param="model",
+            status=404,
+            code="model_not_found",
+        )
+
+    async def resolve_for_owner(self, name: str) -> str:
+        """Any folder will do, too. One that is known under another spelling keeps that."""
+        if not name.startswith(("/", "~")):
+            return await self.resolve(name)
+        return await trio.to_thread.run_sync(_spelling, name, self.named, abandon_on_cancel=True)
+
+    async def _lookup(self, name: str) -> str | None:
+        aliases = self._settings.aliases
+        if name in aliases:
+            return aliases[name]
+        if name in self.named or await trio.to_thread.run_sync(hub.cached, name):
+            return name
+        patterns = [alias for alias in aliases if _is_pattern(alias) and fnmatchcase(name, alias)]
+        return aliases[max(patterns, key=len)] if patterns else None
+
+
+def _is_pattern(alias: str) -> bool:
+    return "*" in alias or "?" in alias
+
+
+def _spelling(name: str, known: list[str]) -> str:
+    if name in known:
+        return name
+    try:
+        folder = hub.own_folder(name)
+    except CheckpointError as error:
+        raise RequestError(str(error), param="model", status=404, code="model_not_found") from None
+    for each in known:
+        with suppress(OSError, RuntimeError):
+            if folder and folder.samefile(Path(each).expanduser()):
+                return each
+    return name

@@ -1,0 +1,51 @@
+"""What can be done with models without loading them, and so without a daemon too."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from ...models.checkpoint.folder import CheckpointError
+from ..errors import UserError
+from ..settings import Settings
+from . import hub
+from .download import fetch_config, pull
+from .inspection import inspect
+
+
+def list_models(named: Iterable[str], settings: Settings) -> list[dict[str, Any]]:
+    """`named`, and then whatever else in the Hugging Face cache can be served."""
+    rows: list[dict[str, Any]] = []
+    for name in dict.fromkeys([*named, *hub.cached_models()]):
+        size = hub.disk_bytes(name)
+        rows.append(
+            {
+                "id": name,
+                "state": "missing" if size is None else "on disk",
+                "pinned": settings.of_model(name).pinned,
+                "aliases": [alias for alias, model in settings.aliases.items() if model == name],
+                "disk_bytes": size,
+            }
+        )
+    return rows
+
+
+def pull_model(name: str) -> Iterator[dict[str, Any]]:
+    """Progress, and last where the model now is."""
+    try:
+        for step in pull(name):
+            yield dict(step)
+    except CheckpointError as error:
+        raise UserError(f"cannot pull {name}: {error}") from None
+    yield {"id": name, "folder": str(hub.snapshot(name))}
+
+
+def inspect_model(name: str, settings: Settings) -> dict[str, Any]:
+    """From config.json alone, which is fetched if need be."""
+    name = settings.aliases.get(name, name)
+    try:
+        folder = hub.own_folder(name) or hub.snapshot(name) or fetch_config(name)
+        needs = inspect(folder, settings.of_model(name).kv_cache)
+    except CheckpointError as error:
+        raise UserError(f"cannot inspect {name}: {error}") from None
+    return {"id": name} | msgspec.structs.asdict(needs)

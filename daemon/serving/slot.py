@@ -1,0 +1,173 @@
+"""A model's stay in memory, from the first request for it until its worker is gone."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import structlog
+import trio
+
+from ...models.checkpoint.folder import CheckpointError
+from ...scheduler.messages import Load, Ready
+from ..errors import RequestError
+from ..exchange import Exchange
+from ..settings import ModelSettings, Settings
+from ..sizes import format_size
+from . import hub
+from .budget import Tenant
+from .changes import Changes
+from .inspection import Needs, inspect
+from .model import LoadedModel
+from .profile import Profile, read_profile
+from .supervisor import Supervisor
+
+# macOS's privacy controls can make a service hang on a folder that a terminal may read.
+_READ_SECONDS = 60.0
+_log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    profile: Profile
+    needs: Needs
+
+
+class Slot:
+    def __init__(self, name: str, settings: Settings, changes: Changes) -> None:
+        self.name, self._settings, self._changes = name, settings, changes
+        self.model: LoadedModel | None = None
+        self.error: RequestError | None = None
+        self.reserved = 0
+        self.leaving_because: str | None = None
+        self._claims: set[Exchange] = set()
+
+    @property
+    def settings(self) -> ModelSettings:
+        return self._settings.of_model(self.name)
+
+    @property
+    def is_busy(self) -> bool:
+        if self.model is None or self.model.flights:
+            return True
+        return any(not exchange.has_generated for exchange in self._claims)
+
+    @property
+    def used_at(self) -> float:
+        return self.model.used_at if self.model else math.inf
+
+    def claim(self, exchange: Exchange) -> None:
+        """Stay loaded until this request starts generating, or ends without having done so."""
+        self._claims.add(exchange)
+        exchange.at_end.callback(self._release, exchange)
+
+    def leave(self, reason: str) -> None:
+        """Take no more requests, and unload when those under way have ended."""
+        self.leaving_because = self.leaving_because or reason
+        self._changes.announce()
+
+    def as_tenant(self) -> Tenant:
+        is_pinned = self.settings.pinned and not self.leaving_because
+        obstacle = "pinned" if is_pinned else "busy" if self.is_busy else None
+        return Tenant(self.name, self.reserved, obstacle)
+
+    def status(self) -> dict[str, Any]:
+        model = self.model
+        state = "loading" if not model else "ready" if model.worker else "restarting"
+        nothing = {"worker_pid": None, "running": 0, "waiting": 0, "pages_in_use": 0}
+        return {
+            "id": self.name,
+            "state": "unloading" if self.leaving_because else state,
+            "pinned": self.settings.pinned,
+            "reserved_bytes": self.reserved,
+            **(model.status() if model else nothing),
+        }
+
+    async def examine(self) -> Checkpoint:
+        """Read all that can be read of the model without loading it."""
+        with trio.move_on_after(_READ_SECONDS) as reading:
+            folder, profile = await trio.to_thread.run_sync(self._read, abandon_on_cancel=True)
+            reading.deadline = math.inf
+            needs = await trio.to_thread.run_sync(inspect, folder, abandon_on_cancel=True)
+            if not needs.supported:
+                raise CheckpointError(needs.reason)
+            return Checkpoint(folder, profile, needs)
+        raise CheckpointError(
+            f"its folder did not answer in {_READ_SECONDS:g} s; "
+            "macOS keeps services out of Desktop, Documents, Downloads and external disks"
+        )
+
+    async def host(self, checkpoint: Checkpoint, kv_budget: int) -> None:
+        """Serve until it is time to leave, or until no worker can be kept running."""
+        order = Load(
+            folder=str(checkpoint.folder),
+            kv_budget=kv_budget,
+            use_kernels=bool(self.settings.kernels),
+            wire_memory=self._settings.wire_memory,
+        )
+
+        def first_ready(ready: Ready) -> LoadedModel:
+            profile = checkpoint.profile
+            self.model = LoadedModel(self.name, profile, ready, self._settings, self._changes)
+            _log_ready(self.name, ready)
+            return self.model
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._cancel_when_done, nursery.cancel_scope)
+            supervisor = Supervisor(self.name, order, self._settings, self._changes)
+            failure = await supervisor.run(first_ready)
+            nursery.cancel_scope.cancel()
+            self.fail(cannot_serve(self.name, failure))
+        if not self.error:
+            _log.info("model unloaded", model=self.name, reason=self.leaving_because)
+            self.fail(RequestError(f"{self.name} has been unloaded", status=503), is_fault=False)
+
+    def fail(self, error: RequestError, *, is_fault: bool = True) -> None:
+        if is_fault:
+            self.error = self.error or error
+        if self.model:
+            self.model.fail(error)
+        self._changes.announce()
+
+    def _release(self, exchange: Exchange) -> None:
+        self._claims.discard(exchange)
+        if self.model and not exchange.has_generated:
+            self.model.used_at = trio.current_time()
+        self._changes.announce()
+
+    def _read(self) -> tuple[Path, Profile]:
+        if not (folder := hub.find(self.name)):
+            raise CheckpointError("it is not downloaded; run `treadle models pull`")
+        return folder, read_profile(folder, tool_format=self.settings.tool_format)
+
+    async def _cancel_when_done(self, scope: trio.CancelScope) -> None:
+        while self.is_busy or not self.leaving_because:
+            settings, deadline = self.settings, math.inf
+            if settings.idle_seconds and not settings.pinned and not self.is_busy:
+                deadline = self.used_at + settings.idle_seconds
+            if deadline <= trio.current_time():
+                self.leave(f"idle for {settings.idle_seconds:g} s")
+                continue
+            with trio.move_on_at(deadline):
+                await self._changes.next()
+        scope.cancel()
+
+
+def cannot_serve(name: str, reason: object) -> RequestError:
+    message = f"cannot serve {name}: {reason}"
+    return RequestError(message, param="model", status=503, code="model_unavailable")
+
+
+def _log_ready(name: str, ready: Ready) -> None:
+    if ready.warning:
+        _log.warning("running slower than possible", model=name, reason=ready.warning)
+    _log.info(
+        "model ready",
+        model=name,
+        backend=ready.backend,
+        operations=ready.operations,
+        weights=format_size(ready.weight_bytes),
+        kv_cache=format_size(ready.kv_budget),
+        context_limit=ready.context_limit,
+    )

@@ -1,0 +1,117 @@
+"""Keeps a worker running for a model: starts it, watches it, and replaces it when it dies."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import structlog
+import trio
+
+from ...scheduler.messages import CacheCleared, Load, Ready, Refused, Report
+from .. import metrics
+from ..settings import Settings
+from .changes import Changes
+from .model import LoadedModel
+from .process import WorkerProcess, start_worker
+
+_LOAD_SECONDS = 1800.0
+_STALL_SECONDS = 120.0
+_CUDA_STALL_SECONDS = 360.0  # There, a step may spend minutes compiling a kernel on first use.
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 15.0
+_STEADY_SECONDS = 60.0  # A worker that lives this long resets the back-off.
+_MOST_FAILED_STARTS = 4
+_log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class _FailedStart:
+    reason: str
+    is_final: bool = False
+
+
+class Supervisor:
+    def __init__(self, name: str, order: Load, settings: Settings, changes: Changes) -> None:
+        self._name, self._order, self._settings, self._changes = name, order, settings, changes
+        self._model: LoadedModel | None = None
+        self._pause = 0.0
+
+    async def run(self, first_ready: Callable[[Ready], LoadedModel]) -> str:
+        """Returns only when no worker can be started, with the reason."""
+        failed_starts = 0
+        while True:
+            try:
+                async with start_worker(self._name) as worker:
+                    failure = await self._use(worker, first_ready)
+            except OSError as error:
+                failure = _FailedStart(f"its worker cannot be started: {error}")
+            failed_starts = failed_starts + 1 if failure else 0
+            if failure:
+                if failure.is_final or not self._model or failed_starts == _MOST_FAILED_STARTS:
+                    return failure.reason
+                _log.error("worker did not start", model=self._name, reason=failure.reason)
+            await trio.sleep(self._pause)
+            self._pause = min(_LONGEST_PAUSE_SECONDS, 2 * self._pause or _FIRST_PAUSE_SECONDS)
+
+    async def _use(
+        self, worker: WorkerProcess, first_ready: Callable[[Ready], LoadedModel]
+    ) -> _FailedStart | None:
+        ready = await self._load(worker)
+        if isinstance(ready, _FailedStart):
+            return ready
+        if self._model:
+            _log.info("worker restarted", model=self._name, worker_pid=worker.pid)
+        self._model = model = self._model or first_ready(ready)
+        model.attach(worker, ready)
+        attached_at = trio.current_time()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._watch, model, worker)
+            while event := await worker.receive():
+                if isinstance(event, Report):
+                    model.absorb(event)
+                elif isinstance(event, CacheCleared):
+                    model.note_cache_cleared()
+            nursery.cancel_scope.cancel()
+        interrupted = [flight.id for flight in model.flights]
+        model.detach()
+        metrics.RESTARTS.labels(self._name).inc()
+        _log.error(
+            "worker died",
+            model=self._name,
+            worker_pid=worker.pid,
+            cause=await worker.cause_of_death(),
+            requests=interrupted,
+        )
+        if trio.current_time() - attached_at > _STEADY_SECONDS:
+            self._pause = 0.0
+        return None
+
+    async def _load(self, worker: WorkerProcess) -> Ready | _FailedStart:
+        worker.send(self._order)
+        with trio.move_on_after(_LOAD_SECONDS):
+            event = await worker.receive()
+            if isinstance(event, Ready):
+                return event
+            if isinstance(event, Refused):
+                return _FailedStart(event.reason, is_final=True)
+            cause = f"its worker {await worker.cause_of_death()} while loading"
+            return _FailedStart(f"{cause}: {worker.last_words}" if worker.last_words else cause)
+        return _FailedStart(f"it did not load in {_LOAD_SECONDS:g} s", is_final=True)
+
+    async def _watch(self, model: LoadedModel, worker: WorkerProcess) -> None:
+        """Half-way to the limit, silence counts as ill health. At the limit, as death."""
+        usual = _CUDA_STALL_SECONDS if model.ready.backend == "cuda" else _STALL_SECONDS
+        while True:
+            limit = self._settings.stall_seconds or usual
+            silence = trio.current_time() - model.progressed_at
+            if not model.flights and not model.trouble:
+                patience = math.inf
+            elif silence < limit / 2:
+                patience = limit / 2 - silence
+            elif silence < limit:
+                model.trouble, patience = "its worker is making no progress", limit - silence
+            else:
+                worker.kill(f"made no progress for {limit:g} s")
+                return
+            with trio.move_on_after(patience):
+                await self._changes.next()
