@@ -4,7 +4,6 @@ python -P -m treadle.models.inspection FOLDER [--kv-budget BYTES] prints an `Ins
 """
 
 import argparse
-from importlib import import_module
 from pathlib import Path
 
 import msgspec
@@ -13,8 +12,7 @@ from ..cache.layout import Layout
 from .checkpoint.folder import CheckpointError, read_json
 from .checkpoint.outline import Outline
 from .device import Device, open_device
-from .families import module_for
-from .model import Model
+from .load import build_model
 
 
 class Inspection(msgspec.Struct, kw_only=True):
@@ -33,9 +31,8 @@ class Inspection(msgspec.Struct, kw_only=True):
 def inspect(folder: Path, device: Device, kv_budget: int | None = None) -> Inspection:
     try:
         config = read_json(folder / "config.json")
-        family = import_module(module_for(config))
         outline = Outline(config, through_numpy=device.prefers_numpy)
-        model: Model = family.build(config, outline)
+        model = build_model(config, outline)
     except CheckpointError as error:
         return Inspection(
             supported=False,

@@ -2,27 +2,34 @@
 
 import random
 from array import array
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import is_dataclass
+from functools import partial
 from itertools import count
+from typing import Any, cast
 
 import mlx.core as mx
 
 from ..cache.arrays import evaluate
-from ..cache.layout import Group, Layout
+from ..cache.layout import FixedState, Group, Layout
 from ..cache.pools import Pools
 from .forward import FusedForward
 from .kernels.library import Kernels
 from .model import Model
 from .ops.fused import FusedOps
-from .ops.interface import Heads, Norm
+from .ops.interface import LOWEST, Ops
 from .ops.plain import PlainOps
 from .ops.tables import build_tables, is_long
 from .plan import Piece
 
-# (start, length): a first token, a page's edge, a decode, rows with many long spans, a long piece.
-_PROBES = ((0, 1), (16, 1), (150, 1), (4203, 8), (121, 135))
-_PAST_PAGES = 8
+# (start, length): a first token, a page's edge, a decode that completes a compressed entry, rows
+# with many long spans, a long piece.
+_PROBES = ((0, 1), (16, 1), (127, 1), (4203, 8), (121, 135))
 _DECODING_PROBES = 3
+_PAST_PAGES = 8
+# More than one, since the first `add_norm` adds to zeros, which would hide a fault in the sum.
+_CALLS_OF_A_KIND = 2
 # The largest error of any row, relative to the row's size: a few roundings of the type.
 _TOLERANCES = {mx.float32: 1e-3, mx.float16: 1e-2, mx.bfloat16: 4e-2}
 
@@ -35,9 +42,10 @@ def check_kernels(model: Model, kernels: Kernels, *, compiled: bool = True) -> N
     """Raise unless every kernel that the model uses agrees with its plain version."""
     layout = Layout(model.states)
     pieces, pages = _probe_pieces(layout, model.vocab_size)
-    ours, theirs = _noisy_pools(layout, pages), _noisy_pools(layout, pages)
     tokens = mx.array([token for piece in pieces for token in piece.tokens])
-    evaluate(model.hidden(tokens, _ComparedOps(pieces, kernels, ours, theirs)))
+    evaluate(
+        model.hidden(tokens, cast(Ops, _ComparedOps(pieces, kernels, _noisy_pools(layout, pages))))
+    )
     if compiled:
         # Compiling may reorder work, and MLX cannot see the pool writes.
         tokens, pieces = tokens[:_DECODING_PROBES], pieces[:_DECODING_PROBES]
@@ -47,72 +55,77 @@ def check_kernels(model: Model, kernels: Kernels, *, compiled: bool = True) -> N
             )
             for each in (True, False)
         )
-        compare("the compiled step", got, expected)
+        _compare("the compiled step", got, expected, got.dtype)
 
 
-def compare(what: str, got: mx.array, expected: mx.array) -> None:
-    tolerance = _TOLERANCES[expected.dtype]
+class _ComparedOps:
+    """Any operation: gives the kernels' result, after comparing the first calls of each kind."""
+
+    def __init__(self, pieces: Sequence[Piece], kernels: Kernels, pools: Pools) -> None:
+        tables = build_tables(pieces, pools.layout, sum(len(piece.tokens) for piece in pieces))
+        long_pieces = [piece for piece in pieces if is_long(piece)]
+        self._fused = FusedOps(kernels, pools.layout, pools.arrays, tables, long_pieces)
+        self._ours, self._theirs = pools, Pools(pools.layout)
+        self._plain = PlainOps(pieces, self._theirs)
+        self._calls = Counter[Hashable]()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(self._call, name)
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        states: list[int] = []
+        kind = name, *(self._kind(argument, states) for argument in arguments)
+        self._calls[kind] += 1
+        if self._calls[kind] > _CALLS_OF_A_KIND:
+            return getattr(self._fused, name)(*arguments)
+        evaluate(arguments)  # And with them, earlier layers' writes.
+        self._theirs.arrays = {state: self._ours.arrays[state] * 1 for state in states}
+        evaluate(self._theirs.arrays)
+        got, expected = (getattr(ops, name)(*arguments) for ops in (self._fused, self._plain))
+        evaluate(got, expected)
+        dtype = arguments[0].dtype
+        for state in states:
+            stored = (pools.arrays[state] for pools in (self._ours, self._theirs))
+            _compare(f"the pool write of {name}", *stored, dtype=dtype)
+        pairs = [(got, expected)] if isinstance(got, mx.array) else zip(got, expected, strict=True)
+        for pair in pairs:
+            _compare(name, *pair, dtype=dtype)
+        return got
+
+    def _kind(self, value: object, states: list[int]) -> Hashable:
+        """What tells one use of a kernel from another. It adds the states it meets to `states`."""
+        if isinstance(value, mx.array):
+            return value.shape
+        if not is_dataclass(value):
+            return cast(Hashable, value)
+        layout, fields = self._ours.layout, vars(value)
+        own = {key: layout.owners[int(n)] for key, n in fields.items() if key.endswith("state")}
+        states += own.values()
+        return tuple(
+            layout.group_numbers[own[key]] if key in own else self._kind(each, states)
+            for key, each in fields.items()
+        )
+
+
+def _compare(what: str, got: mx.array, expected: mx.array, dtype: mx.Dtype) -> None:
+    """`dtype` is that of the work behind the two. Whole numbers must be equal."""
+    tolerance = _TOLERANCES[dtype] if expected.dtype in _TOLERANCES else 0
     got, expected = got.astype(mx.float32), expected.astype(mx.float32)
-    sizes = mx.linalg.norm(expected, axis=-1)
+    sizes = mx.linalg.norm(mx.where(expected > LOWEST, expected, 0), axis=-1)
     errors = mx.linalg.norm(got - expected, axis=-1)
     if not mx.all(errors <= tolerance * sizes).item():  # Also true of a NaN.
         worst = mx.max(errors / mx.maximum(sizes, 1e-30)).item()
         raise KernelMismatchError(f"{what} differs from its plain version by {worst:.2g}")
 
 
-class _ComparedOps:
-    """Gives the kernels' results, after comparing the first call of each kind."""
-
-    def __init__(
-        self, pieces: Sequence[Piece], kernels: Kernels, ours: Pools, theirs: Pools
-    ) -> None:
-        tables = build_tables(pieces, ours.layout, sum(len(piece.tokens) for piece in pieces))
-        long_pieces = [piece for piece in pieces if is_long(piece)]
-        self._fused = FusedOps(kernels, ours.layout, ours.arrays, tables, long_pieces)
-        self._plain = PlainOps(pieces, theirs)
-        self._ours, self._theirs = ours, theirs
-        self._seen: set[tuple[object, ...]] = set()
-
-    def add_norm(
-        self, residual: mx.array, update: mx.array, norm: Norm
-    ) -> tuple[mx.array, mx.array]:
-        got = self._fused.add_norm(residual, update, norm)
-        expected = self._plain.add_norm(residual, update, norm)
-        # Every call: the first adds to zeros, which would hide a fault in the sum.
-        compare("add_norm", mx.stack(list(got)), mx.stack(list(expected)))
-        return got
-
-    def swiglu(self, gate_up: mx.array) -> mx.array:
-        got = self._fused.swiglu(gate_up)
-        if self._is_new("swiglu", gate_up.shape):
-            compare("swiglu", got, self._plain.swiglu(gate_up))
-        return got
-
-    def attend(self, qkv: mx.array, heads: Heads) -> mx.array:
-        got = self._fused.attend(qkv, heads)
-        group = self._ours.layout.group_numbers[heads.state]
-        if self._is_new("attend", group, heads.queries, heads.scale, heads.rope, not heads.norms):
-            expected = self._plain.attend(qkv, heads)
-            evaluate(got, expected)
-            stored = (pools.arrays[heads.state].flatten(2) for pools in (self._ours, self._theirs))
-            compare("the pool write", *stored)
-            compare("attention", got, expected)
-        return got
-
-    def _is_new(self, *kind: object) -> bool:
-        is_new = kind not in self._seen
-        self._seen.add(kind)
-        return is_new
-
-
-def _probe_pieces(layout: Layout, vocab_size: int) -> tuple[list[Piece], int]:
+def _probe_pieces(layout: Layout, vocab_size: int) -> tuple[list[Piece], list[int]]:
     """Pieces, and how many pages they need in each group. Their pasts share a few pages."""
     chance = random.Random(0)
-    fresh_pages = [count(_PAST_PAGES) for _ in layout.groups]
+    fresh_pages = [count(_past_pages(group)) for group in layout.groups]
 
     def table(group: Group, fresh: Iterator[int], start: int, end: int) -> bytes:
         written = group.pages_written(start, end)
-        past = chance.choices(range(_PAST_PAGES), k=written.start)
+        past = chance.choices(range(_past_pages(group)), k=written.start)
         return array("i", past + [next(fresh) for _ in written]).tobytes()
 
     pieces = [
@@ -126,13 +139,17 @@ def _probe_pieces(layout: Layout, vocab_size: int) -> tuple[list[Piece], int]:
         )
         for start, length in _PROBES
     ]
-    return pieces, max(map(next, fresh_pages))
+    return pieces, list(map(next, fresh_pages))
 
 
-def _noisy_pools(layout: Layout, pages: int) -> Pools:
+def _past_pages(group: Group) -> int:
+    return 1 if isinstance(group.state, FixedState) else _PAST_PAGES  # Those pages are large.
+
+
+def _noisy_pools(layout: Layout, pages: list[int]) -> Pools:
     pools = Pools(layout)
     for state, pool in pools.arrays.items():
-        noise = mx.random.normal((pages, *pool.shape[1:]), key=mx.random.key(state))
-        pools.arrays[state] = noise.astype(pool.dtype)
+        shape = pages[layout.group_numbers[state]], *pool.shape[1:]
+        pools.arrays[state] = mx.random.normal(shape, key=mx.random.key(state)).astype(pool.dtype)
     evaluate(pools.arrays)
     return pools

@@ -3,16 +3,29 @@
 from importlib import import_module
 from pathlib import Path
 
-from .checkpoint.folder import read_json
+from .checkpoint.folder import Json, read_json, text_settings
 from .checkpoint.weights import Weights, read_tensors
 from .families import module_for
 from .model import Model
 
+_OTHER_SENSES = (
+    r"^(model\.)?(visual|vision_tower|vision_embedder|embed_vision|multi_modal_projector"
+    r"|audio_tower|embed_audio)\."
+)
+
 
 def load_model(folder: Path, *, through_numpy: bool = False) -> Model:
     config = read_json(folder / "config.json")
+    module_for(config)  # A foreign model is refused for what it is, not for its files.
+    return build_model(config, Weights(read_tensors(folder), through_numpy=through_numpy))
+
+
+def build_model(config: Json, weights: Weights) -> Model:
+    """The language model alone, under the names that it has when it stands alone."""
     family = import_module(module_for(config))
-    weights = Weights(read_tensors(folder), through_numpy=through_numpy)
-    model: Model = family.build(config, weights)
+    weights.skip(_OTHER_SENSES)
+    weights.rename(r"^model\.language_model\.", "model.")
+    weights.rename(r"^language_model\.", "")
+    model: Model = family.build(text_settings(config), weights)
     weights.finish()
     return model

@@ -1,1 +1,1 @@
-"""Reading checkpoints. Only `weights` imports MLX."""
+"""Reading checkpoints. `folder` does not import MLX."""

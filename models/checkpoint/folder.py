@@ -41,6 +41,15 @@ def parse(fields: object, into: type[T], source: str = "config.json") -> T:
         raise CheckpointError(f"{source}: {error}") from None
 
 
+def text_settings(config: Json) -> Json:
+    """The language model's settings, which a model that also sees or hears keeps apart."""
+    if "text_config" not in config:
+        return config
+    shared = ("model_type", "tie_word_embeddings", "dtype", "torch_dtype")
+    outer = {key: config[key] for key in shared if key in config}
+    return outer | parse(config["text_config"] or {}, Json, "config.json, text_config")
+
+
 class _ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]
 

@@ -1,16 +1,19 @@
 """The tensors that a config implies, for building a model without its checkpoint."""
 
+import re
+
 import mlx.core as mx
-from msgspec import Struct
 
-from ..layers.linear import DenseMatrix, Matrix
-from .folder import Json, parse
-from .weights import Weights
+from ..layers.linear import Format
+from .folder import CheckpointError, Json, parse, text_settings
+from .stored import AFFINE_FORMATS, FLOAT_FORMATS, MXFP4, MXFP8
+from .weights import Shape, Weights
 
-
-class _Format(Struct):
-    bits: int = 4
-    group_size: int = 64
+# By `quant_method`, the modules that publishers quantize.
+_PUBLISHED = {
+    "mxfp4": {r"\.experts\.": MXFP4},
+    "fp8": {r"\.experts\.": MXFP4, r"\.w[qo]_|attn\.wkv|\.shared_experts\.": MXFP8},
+}
 
 
 class Outline(Weights):
@@ -19,25 +22,54 @@ class Outline(Weights):
     def __init__(self, config: Json, *, through_numpy: bool = False) -> None:
         super().__init__({}, through_numpy=through_numpy)
         if not through_numpy:
-            named = config.get("dtype") or config.get("torch_dtype")
+            text = text_settings(config)
+            named = text.get("dtype") or text.get("torch_dtype")
             self.dtype = getattr(mx, named) if named in ("float32", "float16") else mx.bfloat16
-        self._quantization = parse(config.get("quantization") or {}, Json)
+        # MLX's settings: defaults, and overrides under their modules' names.
+        self._converted = parse(config.get("quantization") or {}, Json)
+        method = parse(config.get("quantization_config") or {}, Json).get("quant_method")
+        self._published = _PUBLISHED.get(str(method), {})
+        if method == "fp8" and config.get("expert_dtype") != "fp4":
+            self._published = dict.fromkeys(self._published, MXFP8)
         self.held_bytes = 0
 
-    def _take_matrix(self, name: str, outputs: int, inputs: int) -> list[mx.array]:
-        settings = self._quantization.get(name, True)
-        if self._quantization and settings:
-            form = parse(self._quantization if settings is True else settings, _Format)
-            if inputs % form.group_size == 0:
-                scales = mx.zeros((outputs, inputs // form.group_size), self.dtype)
-                return [mx.zeros((outputs, inputs * form.bits // 32), mx.uint32), scales, scales]
-        return [self._take_floats(name, (outputs, inputs))]
+    def rename(self, pattern: str, replacement: str) -> None:
+        self._converted = {
+            re.sub(pattern, replacement, f"{name}.").removesuffix("."): settings
+            for name, settings in self._converted.items()
+        }
 
-    def _take_floats(self, name: str, shape: tuple[int, ...]) -> mx.array:
+    def hold(self, array: mx.array) -> mx.array:
+        self.held_bytes += array.nbytes
+        return array
+
+    def indexes(self, name: str, shape: Shape, below: int) -> mx.array:
+        return self.hold(mx.zeros(shape, mx.uint32))
+
+    def _matrix_arrays(self, name: str, shape: Shape) -> tuple[list[mx.array], Format | None]:
+        form, (*rows, inputs) = self._format_of(name), shape
+        if form is None or inputs % form["group_size"]:
+            return [self.floats(name, shape)], None
+        packed = mx.zeros((*rows, inputs * form["bits"] // 32), mx.uint32)
+        groups = (*rows, inputs // form["group_size"])
+        if form in FLOAT_FORMATS:
+            return [packed, mx.zeros(groups, mx.uint8)], form
+        return [packed, self.floats(name, groups), self.floats(name, groups)], form
+
+    def _format_of(self, name: str) -> Format | None:
+        if not self._converted:
+            return next((f for where, f in self._published.items() if re.search(where, name)), None)
+        settings = self._converted.get(name, True)
+        if not settings:
+            return None
+        given = parse(self._converted if settings is True else settings, Json)
+        form = parse({"mode": "affine", "bits": 4, "group_size": 64} | given, Format)
+        if form not in AFFINE_FORMATS + FLOAT_FORMATS:
+            raise CheckpointError(f"MLX has no quantization with {form}")
+        return form
+
+    def _evaluate(self, array: mx.array) -> None:
+        pass
+
+    def _shaped(self, name: str, shape: Shape) -> mx.array:
         return mx.zeros(shape, self.dtype)
-
-    def _hold(self, arrays: list[mx.array]) -> None:
-        self.held_bytes += sum(array.nbytes for array in arrays)
-
-    def _matrix_of(self, arrays: list[mx.array], inputs: int) -> Matrix:
-        return DenseMatrix(mx.zeros((1, 1)))

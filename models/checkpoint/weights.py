@@ -1,6 +1,7 @@
 """Turns a checkpoint's tensors into layers, checking every name and shape."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import cast
@@ -8,13 +9,14 @@ from typing import cast
 import mlx.core as mx
 
 from ...cache.arrays import evaluate
-from ..layers.linear import DenseMatrix, Joined, Linear, Matrix, QuantizedMatrix
-from ..layers.linear_cpu import CpuDenseMatrix, CpuQuantizedMatrix
+from ..layers.linear import DenseMatrix, Format, Joined, Linear, Matrix, QuantizedMatrix
+from ..layers.linear_cpu import CpuDenseMatrix, CpuDenseStack, CpuQuantizedMatrix
+from ..layers.stack import DenseStack, JoinedStack, QuantizedStack, Stack
 from .folder import CheckpointError, weight_files
+from .stored import AFFINE_FORMATS, FLOAT_FORMATS, Stored
 
+Shape = tuple[int, ...]
 _FLOAT_TYPES = (mx.float32, mx.bfloat16, mx.float16)
-_BITS = (2, 3, 4, 5, 6, 8)
-_GROUP_SIZES = (32, 64, 128)
 
 
 def read_tensors(folder: Path) -> dict[str, mx.array]:
@@ -37,6 +39,7 @@ class Weights:
     def __init__(self, tensors: dict[str, mx.array], *, through_numpy: bool = False) -> None:
         self._tensors = tensors
         self._through_numpy = through_numpy
+        self._spellings: dict[str, str] = {}  # The checkpoint's own names, for errors.
         self.dtype = mx.float32 if through_numpy else _main_float_type(tensors)
 
     def __contains__(self, name: str) -> bool:
@@ -46,85 +49,152 @@ class Weights:
     def dtype_name(self) -> str:
         return str(self.dtype).rpartition(".")[2]
 
-    def vector(self, name: str, size: int) -> mx.array:
-        vector = self._take_floats(name, (size,))
-        self._hold([vector])
-        return vector
+    def shape_of(self, name: str) -> Shape | None:
+        return self._tensors[name].shape if name in self._tensors else None
+
+    def matching(self, pattern: str) -> list[str]:
+        return list(filter(re.compile(pattern).search, self._tensors))
+
+    def skip(self, pattern: str) -> None:
+        for name in self.matching(pattern):
+            del self._tensors[name]
+
+    def rename(self, pattern: str, replacement: str) -> None:
+        for old in self.matching(pattern):
+            new, tensor = re.sub(pattern, replacement, old), self._tensors.pop(old)
+            if new in self._tensors:
+                raise CheckpointError(f"{self._spelt(old)} repeats the tensor {self._spelt(new)}")
+            self._tensors[new], self._spellings[new] = tensor, self._spelt(old)
+
+    def convert(self, name: str, change: Callable[[mx.array], mx.array]) -> None:
+        tensor = self._take(name)
+        try:
+            self._tensors[name] = change(tensor)
+        except ValueError:
+            raise self._misshapen(name, tensor, "another") from None
+
+    def floats(self, name: str, shape: Shape, dtype: mx.Dtype | None = None) -> mx.array:
+        """Lazy, to be worked on and then given to `hold`."""
+        tensor = self._shaped(name, shape)
+        if tensor.dtype not in _FLOAT_TYPES:
+            raise CheckpointError(
+                f"{self._spelt(name)} has type {tensor.dtype}, not a float of 16 or 32 bits"
+            )
+        return tensor.astype(dtype or self.dtype)
+
+    def hold(self, array: mx.array) -> mx.array:
+        """Make `array` a part of the model."""
+        array = mx.contiguous(array)
+        self._evaluate(array)
+        return array
+
+    def array(self, name: str, *shape: int, dtype: mx.Dtype | None = None) -> mx.array:
+        return self.hold(self.floats(name, shape, dtype))
+
+    def indexes(self, name: str, shape: Shape, below: int) -> mx.array:
+        """Kernels trust these, so they are checked here."""
+        tensor = self._shaped(name, shape)
+        is_whole = mx.issubdtype(tensor.dtype, mx.integer)
+        if not is_whole or not mx.all((tensor >= 0) & (tensor < below)).item():
+            raise CheckpointError(f"{self._spelt(name)} does not hold whole numbers below {below}")
+        return self.hold(tensor.astype(mx.uint32))
+
+    def stored(self, name: str, *shape: int, bias: bool = False) -> Stored:
+        """The module `name`, whose weight stands for [..., outputs, inputs]."""
+        arrays, form = self._matrix_arrays(name, shape)
+        return Stored(arrays, form, self.floats(f"{name}.bias", shape[:-1]) if bias else None)
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
-        return self._stack([self._take_matrix(name, outputs, inputs)], inputs)
+        return self._matrices([self.stored(name, outputs, inputs)])[0]
 
     def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Linear:
-        """Projections of one input, side by side. Neighbours of one format become one product."""
-        parts = [self._take_matrix(name, size, inputs) for name, size in outputs.items()]
-        runs = groupby(parts, key=lambda part: [array.shape[1] for array in part])
-        matrices = [self._stack(list(run), inputs) for _, run in runs]
-        biases = None
-        if bias:
-            biases = mx.concatenate(
-                [self._take_floats(f"{name}.bias", (size,)) for name, size in outputs.items()]
-            )
-            self._hold([biases])
-        return matrices[0] if len(matrices) == 1 and not bias else Joined(matrices, biases)
+        return self.join([self.stored(name, n, inputs, bias=bias) for name, n in outputs.items()])
 
-    def skip(self, *, containing: str) -> None:
-        for name in [name for name in self._tensors if containing in name]:
-            del self._tensors[name]
+    def join(self, parts: Sequence[Stored]) -> Linear:
+        """Projections of one input, side by side. Neighbours of one format become one product."""
+        matrices, bias = self._matrices(parts), self._bias(parts)
+        return matrices[0] if len(matrices) == 1 and bias is None else Joined(matrices, bias)
+
+    def join_stacks(self, parts: Sequence[Stored]) -> Stack:
+        """The same, for parts that have a matrix for each expert."""
+        dense = CpuDenseStack if self._through_numpy else DenseStack
+        stacks = [
+            QuantizedStack(arrays, form) if form else dense(self._transposed(arrays[0]))
+            for arrays, form in self._runs(parts)
+        ]
+        bias = self._bias(parts)
+        return stacks[0] if len(stacks) == 1 and bias is None else JoinedStack(stacks, bias)
 
     def finish(self) -> None:
         if self._tensors:
-            first, *rest = sorted(self._tensors)
+            first, *rest = sorted(map(self._spelt, self._tensors))
             more = f" and {len(rest)} more" if rest else ""
             raise CheckpointError(f"the architecture has no use for the tensor {first}{more}")
 
-    def _take_matrix(self, name: str, outputs: int, inputs: int) -> list[mx.array]:
+    def _matrices(self, parts: Sequence[Stored]) -> list[Matrix]:
+        dense = CpuDenseMatrix if self._through_numpy else DenseMatrix
+        quantized = CpuQuantizedMatrix if self._through_numpy else QuantizedMatrix
+        return [
+            quantized(arrays, form, self.dtype)
+            if form
+            else dense(arrays[0], self._transposed(arrays[0]))
+            for arrays, form in self._runs(parts)
+        ]
+
+    def _runs(self, parts: Sequence[Stored]) -> Iterator[tuple[list[mx.array], Format | None]]:
+        for form, run in groupby(parts, key=lambda part: part.form):
+            columns = zip(*(part.arrays for part in run), strict=True)
+            yield [self.hold(mx.concatenate(list(column), axis=-2)) for column in columns], form
+
+    def _bias(self, parts: Sequence[Stored]) -> mx.array | None:
+        biases = [part.bias for part in parts if part.bias is not None]
+        return self.hold(mx.concatenate(biases, axis=-1)) if biases else None
+
+    def _transposed(self, weight: mx.array) -> mx.array:
+        view = weight.swapaxes(-1, -2)
+        self._evaluate(view)
+        return view
+
+    def _matrix_arrays(self, name: str, shape: Shape) -> tuple[list[mx.array], Format | None]:
         if f"{name}.scales" not in self._tensors:
-            return [self._take_floats(f"{name}.weight", (outputs, inputs))]
+            return [self.floats(f"{name}.weight", shape)], None
         # The shapes tell each layer's own format, whatever overrides the config lists.
-        packed = self._take(f"{name}.weight")
-        bits, spare_bits = divmod(packed.shape[-1] * 32, inputs)
-        groups = self._tensors[f"{name}.scales"].shape[-1]
-        if (
-            packed.dtype != mx.uint32
-            or packed.shape[:-1] != (outputs,)
-            or spare_bits
-            or bits not in _BITS
-            or inputs not in (groups * size for size in _GROUP_SIZES)
-        ):
-            raise CheckpointError(
-                f"{name} is not a {outputs} x {inputs} matrix in MLX's affine quantization"
-            )
-        scales = self._take_floats(f"{name}.scales", (outputs, groups))
-        return [packed, scales, self._take_floats(f"{name}.biases", (outputs, groups))]
+        packed, scales = self._take(f"{name}.weight"), self._tensors[f"{name}.scales"]
+        *rows, inputs = shape
+        is_affine = scales.dtype != mx.uint8
+        for form in AFFINE_FORMATS if is_affine else FLOAT_FORMATS:
+            implied = (*rows, inputs * form["bits"] / 32), (*rows, inputs / form["group_size"])
+            if packed.dtype == mx.uint32 and (packed.shape, scales.shape) == implied:
+                if not is_affine:
+                    return [packed, self._take(f"{name}.scales")], form
+                rest = (self.floats(f"{name}.{key}", scales.shape) for key in ("scales", "biases"))
+                return [packed, *rest], form
+        raise CheckpointError(
+            f"{self._spelt(f'{name}.weight')} is not a {' x '.join(map(str, shape))} matrix "
+            "in any of MLX's quantizations"
+        )
 
-    def _stack(self, parts: list[list[mx.array]], inputs: int) -> Matrix:
-        arrays = [mx.concatenate(list(column)) for column in zip(*parts, strict=True)]
-        parts.clear()
-        self._hold(arrays)
-        return self._matrix_of(arrays, inputs)
+    def _evaluate(self, array: mx.array) -> None:
+        evaluate(array)
 
-    def _hold(self, arrays: list[mx.array]) -> None:
-        evaluate(arrays)
-
-    def _matrix_of(self, arrays: list[mx.array], inputs: int) -> Matrix:
-        if len(arrays) == 1:
-            return (CpuDenseMatrix if self._through_numpy else DenseMatrix)(arrays[0])
-        packed, scales, biases = arrays
-        kind = CpuQuantizedMatrix if self._through_numpy else QuantizedMatrix
-        return kind(packed, scales, biases, inputs)
-
-    def _take_floats(self, name: str, shape: tuple[int, ...]) -> mx.array:
+    def _shaped(self, name: str, shape: Shape) -> mx.array:
         tensor = self._take(name)
         if tensor.shape != shape:
-            raise CheckpointError(f"{name} has shape {tensor.shape}; config.json implies {shape}")
-        if tensor.dtype not in _FLOAT_TYPES:
-            raise CheckpointError(f"{name} has type {tensor.dtype}, not a float of 16 or 32 bits")
-        return tensor.astype(self.dtype)
+            raise self._misshapen(name, tensor, str(shape))
+        return tensor
+
+    def _misshapen(self, name: str, tensor: mx.array, implied: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self._spelt(name)} has shape {tensor.shape}; config.json implies {implied}"
+        )
 
     def _take(self, name: str) -> mx.array:
         if name not in self._tensors:
             raise CheckpointError(f"the checkpoint lacks the tensor {name}")
         return self._tensors.pop(name)
+
+    def _spelt(self, name: str) -> str:
+        return self._spellings.get(name, name)
 
 
 def _main_float_type(tensors: Mapping[str, mx.array]) -> mx.Dtype:

@@ -3,12 +3,29 @@
 from ..checkpoint.folder import CheckpointError, Json, parse
 
 _MODULES = {
+    "deepseek_v4": "deepseek_v4",
+    "gemma3": "gemma3",
+    "gemma3_text": "gemma3",
+    "gemma4": "gemma4",
+    "gemma4_text": "gemma4",
+    "gemma4_unified": "gemma4",
+    "gemma4_unified_text": "gemma4",
+    "gpt_oss": "gpt_oss",
     "llama": "llama",
     "mistral": "llama",
-    "smollm3": "llama",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "qwen3_5": "qwen3_next",
+    "qwen3_5_moe": "qwen3_next",
+    "qwen3_5_moe_text": "qwen3_next",
+    "qwen3_5_text": "qwen3_next",
+    "qwen3_moe": "qwen3_moe",
+    "qwen3_next": "qwen3_next",
+    "smollm3": "llama",
 }
+_MLX_MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
+# The publishers' own storage, where one of MLX's modes holds it exactly.
+_PUBLISHED_METHODS = {"deepseek_v4": "fp8", "gpt_oss": "mxfp4"}
 
 
 def module_for(config: Json) -> str:
@@ -20,10 +37,10 @@ def module_for(config: Json) -> str:
         )
     for key in ("quantization", "quantization_config"):
         settings = parse(config.get(key) or {}, Json, f"config.json, {key}")
-        method = settings.get("quant_method") or settings.get("mode", "affine")
-        if method != "affine":
+        method, mode = settings.get("quant_method"), settings.get("mode", "affine")
+        if method not in (None, _PUBLISHED_METHODS.get(model_type)) or mode not in _MLX_MODES:
             raise CheckpointError(
-                f"{method} quantization is not supported; "
-                "use the unquantized checkpoint or one in MLX's affine format"
+                f"{method or mode} quantization is not supported; "
+                "use the unquantized checkpoint or one converted for MLX"
             )
     return f"{__name__}.{_MODULES[model_type]}"

@@ -2,7 +2,9 @@
 
 from ..checkpoint.folder import Json, parse
 from ..checkpoint.weights import Weights
-from ..layers.dense import AttentionStyle, Count, DenseConfig, DenseDecoder
+from ..layers.attention import AttentionStyle
+from ..layers.builder import Count
+from ..layers.decoder import DenseConfig, dense_decoder
 from ..layers.rope import Rope
 from ..model import Model
 
@@ -43,4 +45,4 @@ def build(fields: Json, weights: Weights) -> Model:
             output_bias=config.attention_bias,
         )
 
-    return DenseDecoder(config, weights, style_of)
+    return dense_decoder(config, weights, style_of)

@@ -2,7 +2,9 @@
 
 from ..checkpoint.folder import Json, parse
 from ..checkpoint.weights import Weights
-from ..layers.dense import AttentionStyle, Count, DenseDecoder
+from ..layers.attention import AttentionStyle
+from ..layers.builder import Count, DecoderConfig
+from ..layers.decoder import dense_decoder
 from ..layers.rope import Rope
 from ..model import Model
 from . import qwen2
@@ -12,17 +14,14 @@ class Config(qwen2.Config, kw_only=True):
     head_dim: Count | None = 128
 
 
+def attention_style(config: DecoderConfig, rope: Rope, window: int | None) -> AttentionStyle:
+    bias = config.attention_bias
+    return AttentionStyle(rope=rope, window=window, qkv_bias=bias, output_bias=bias, qk_norm=True)
+
+
 def build(fields: Json, weights: Weights) -> Model:
     config = parse(fields, Config)
     rope = Rope(fields, config.head_size, config.max_position_embeddings, theta=1e4)
-
-    def style_of(layer: int) -> AttentionStyle:
-        return AttentionStyle(
-            rope=rope,
-            window=config.window_of(layer),
-            qkv_bias=config.attention_bias,
-            output_bias=config.attention_bias,
-            qk_norm=True,
-        )
-
-    return DenseDecoder(config, weights, style_of)
+    return dense_decoder(
+        config, weights, lambda layer: attention_style(config, rope, config.window_of(layer))
+    )

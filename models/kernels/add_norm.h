@@ -1,38 +1,52 @@
-// total = residual + update; normed = its RMS norm. One group for each row.
+// total = (residual + update, perhaps normed) * factor; normed = its RMS norm. A group for each row.
 using Packed = Pack<T, PACK>;
 constexpr int PACKS = WIDTH / PACK, TURNS = (PACKS + WARPS * 32 - 1) / (WARPS * 32);
 const long row = long(group_x) * PACKS;
-SHARED float warp_squares[WARPS];
+#define EACH_PACK                                                               \
+  UNROLL for (int turn = 0, pack = warp * 32 + lane; turn < TURNS; turn++, pack += WARPS * 32) \
+    if (pack < PACKS)
 
-Packed sums[TURNS];
-float squares = 0.0f;
-UNROLL for (int turn = 0; turn < TURNS; turn++) {
-  const int pack = (turn * WARPS + warp) * 32 + lane;
-  if (pack < PACKS) {
-    const Packed a = ((const DEVICE Packed*)residual)[row + pack];
-    const Packed b = ((const DEVICE Packed*)update)[row + pack];
-    UNROLL for (int i = 0; i < PACK; i++) {
-      sums[turn].at[i] = T(float(a.at[i]) + float(b.at[i]));
-      squares += float(sums[turn].at[i]) * float(sums[turn].at[i]);
-    }
-    ((DEVICE Packed*)total)[row + pack] = sums[turn];
+Packed held[TURNS];
+EACH_PACK held[turn] = ((const DEVICE Packed*)update)[row + pack];
+
+#ifdef HAS_UPDATE_WEIGHT
+SHARED float update_scratch[WARPS];
+float update_squares = 0.0f;
+EACH_PACK {
+  UNROLL for (int i = 0; i < PACK; i++) {
+    update_squares += float(held[turn].at[i]) * float(held[turn].at[i]);
   }
 }
+GROUP_SUM(update_squares, update_scratch);
+const float update_scale = RSQRT(update_squares / WIDTH + UPDATE_EPSILON);
+#endif
 
-squares = LANE_SUM(squares);
-if (lane == 0) warp_squares[warp] = squares;
-BARRIER();
-squares = 0.0f;
-UNROLL for (int other = 0; other < WARPS; other++) squares += warp_squares[other];
+SHARED float scratch[WARPS];
+float squares = 0.0f;
+EACH_PACK {
+  const Packed before = ((const DEVICE Packed*)residual)[row + pack];
+  UNROLL for (int i = 0; i < PACK; i++) {
+    float sum = float(held[turn].at[i]);
+#ifdef HAS_UPDATE_WEIGHT
+    sum *= update_scale * float(update_weight[pack * PACK + i]);
+#endif
+    sum += float(before.at[i]);
+#ifdef HAS_FACTOR
+    sum *= float(factor[0]);
+#endif
+    held[turn].at[i] = T(sum);
+    squares += float(held[turn].at[i]) * float(held[turn].at[i]);
+  }
+  ((DEVICE Packed*)total)[row + pack] = held[turn];
+}
+GROUP_SUM(squares, scratch);
 const float scale = RSQRT(squares / WIDTH + EPSILON);
 
-UNROLL for (int turn = 0; turn < TURNS; turn++) {
-  const int pack = (turn * WARPS + warp) * 32 + lane;
-  if (pack < PACKS) {
-    Packed result = ((const DEVICE Packed*)weight)[pack];
-    UNROLL for (int i = 0; i < PACK; i++) {
-      result.at[i] = T(float(sums[turn].at[i]) * scale * float(result.at[i]));
-    }
-    ((DEVICE Packed*)normed)[row + pack] = result;
+EACH_PACK {
+  Packed result = ((const DEVICE Packed*)weight)[pack];
+  UNROLL for (int i = 0; i < PACK; i++) {
+    result.at[i] = T(float(held[turn].at[i]) * scale * float(result.at[i]));
   }
+  ((DEVICE Packed*)normed)[row + pack] = result;
 }
+#undef EACH_PACK

@@ -36,7 +36,7 @@ for (int start = first + warp * TEAMS * AHEAD; start < end; start += WARPS * TEA
   UNROLL for (int a = 0; a < AHEAD; a++) {
     // Past the end, load the last token again: other rows of the pool may hold anything.
     const int wanted = start + a * TEAMS + team, token = wanted < end ? wanted : end - 1;
-    const long slot = long(pages[table_start + token / PAGE]) * PAGE + token % PAGE;
+    const long slot = SLOT(pages, table_start, token, PAGE);
     const DEVICE Packed* from = (const DEVICE Packed*)pool + (slot * 2 * KV + kv_head) * PACKS;
     UNROLL for (int s = 0; s < SHARE; s++) {
       keys[a][s] = from[packs[s]];

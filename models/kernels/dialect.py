@@ -19,14 +19,20 @@ class Dialect:
     compiler: Callable[..., Any]
     # Whether MLX's attention takes long over each new shape, so that shapes are best rounded up.
     plans_each_attention_shape: bool
+    widest_fused_head: int  # In that attention.
 
 
-METAL = Dialect("metal", mx.fast.metal_kernel, plans_each_attention_shape=False)
-CUDA = Dialect("cuda", mx.fast.cuda_kernel, plans_each_attention_shape=True)
+METAL = Dialect(
+    "metal", mx.fast.metal_kernel, plans_each_attention_shape=False, widest_fused_head=256
+)
+CUDA = Dialect("cuda", mx.fast.cuda_kernel, plans_each_attention_shape=True, widest_fused_head=128)
 
 
 class Kernel:
-    """The body in `name`.h, with `constants` and its element type T fixed."""
+    """The body in `name`.h, with `constants` and its element type T fixed.
+
+    For each input, HAS_ and its name is defined, so that a body can do without some.
+    """
 
     def __init__(
         self,
@@ -40,7 +46,8 @@ class Kernel:
         # Metal declares a thread attribute only if the source, not the header, names it.
         header, entry = _read(f"prelude_{dialect.name}").split(_ENTRY_MARK)
         header += _read("prelude_common")
-        source = "".join(map(_declare, constants.items())) + entry + _read(name)
+        source = "".join(f"#define HAS_{each.upper()}\n" for each in inputs)
+        source += "".join(map(_declare, constants.items())) + entry + _read(name)
         # MLX caches compiled kernels by name alone, on disk too.
         version = sha256((header + source).encode()).hexdigest()[:12]
         self._launch = dialect.compiler(

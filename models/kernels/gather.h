@@ -5,7 +5,7 @@ constexpr int PACKS = SIZE / PACK;
 const int token = extent[0] + group_x;
 const long count = extent[2];
 const bool is_real = token < extent[1];
-const long slot = is_real ? long(pages[token / PAGE]) * PAGE + token % PAGE : 0;
+const long slot = is_real ? SLOT(pages, 0, token, PAGE) : 0;
 
 Packed zeros;
 UNROLL for (int i = 0; i < PACK; i++) zeros.at[i] = T(0.0f);

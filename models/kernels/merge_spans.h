@@ -10,6 +10,9 @@ for (int span = first + lane; span < end; span += 32) {
   weight += EXP(from[span * STRIDE + SIZE] - top) * from[span * STRIDE + SIZE + 1];
 }
 weight = LANE_SUM(weight);
+#ifdef HAS_SINKS
+weight += EXP(MIN(float(sinks[group_y]) - top, 80.0f));
+#endif
 
 for (int i = warp * 32 + lane; i < SIZE; i += WARPS * 32) {
   float sum = 0.0f;

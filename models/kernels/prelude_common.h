@@ -3,6 +3,21 @@
 // Finite, so that subtracting it from itself gives no NaN.
 #define LOWEST (-1e30f)
 
+// Fast arithmetic must not meet an infinity.
+#define SIGMOID(x) (1.0f / (1.0f + EXP(-MAX(x, -80.0f))))
+
+// Replaces x with its sum over the group. `scratch` is WARPS floats of group memory, used once.
+#define GROUP_SUM(x, scratch)          \
+  x = LANE_SUM(x);                     \
+  if (lane == 0) scratch[warp] = x;    \
+  BARRIER();                           \
+  x = 0.0f;                            \
+  UNROLL for (int other = 0; other < WARPS; other++) x += scratch[other];
+
+// The row of a pool that holds a sequence's `index`th, given where its page table starts.
+#define SLOT(pages, start, index, page_rows) \
+  (long(pages[(start) + (index) / (page_rows)]) * (page_rows) + (index) % (page_rows))
+
 // Elements that move in one load or store.
 template <typename E, int N>
 struct alignas(sizeof(E) * N) Pack {

@@ -3,8 +3,10 @@
 #define BARRIER() __syncthreads()
 #define UNROLL _Pragma("unroll")
 #define EXP(x) __expf(x)
+#define LOG(x) logf(x)
 #define RSQRT(x) rsqrtf(x)
 #define MAX(a, b) fmaxf(a, b)
+#define MIN(a, b) fminf(a, b)
 #define LANE_XOR(x, mask) __shfl_xor_sync(~0u, x, mask)
 
 __device__ inline float LANE_SUM(float x) {

@@ -1,13 +1,19 @@
 """Weight matrices, [outputs, inputs], which serve as projections and as embedding tables."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, TypedDict
 
 import mlx.core as mx
 
-from ...cache.arrays import evaluate
-
 Linear = Callable[[mx.array], mx.array]
+
+
+class Format(TypedDict):
+    """One of MLX's quantizations. Its arrays are the packed weight, scales and perhaps biases."""
+
+    mode: str
+    bits: int
+    group_size: int
 
 
 class Matrix(Protocol):
@@ -17,10 +23,9 @@ class Matrix(Protocol):
 
 
 class DenseMatrix:
-    def __init__(self, weight: mx.array) -> None:
+    def __init__(self, weight: mx.array, transposed: mx.array) -> None:
         self.weight = weight
-        self._transposed = weight.T  # A view, made once to save a graph node in every step.
-        evaluate(self._transposed)
+        self._transposed = transposed  # A view, made once to save a graph node in every step.
 
     def __call__(self, x: mx.array, /) -> mx.array:
         return x @ self._transposed
@@ -30,19 +35,14 @@ class DenseMatrix:
 
 
 class QuantizedMatrix:
-    def __init__(self, packed: mx.array, scales: mx.array, biases: mx.array, inputs: int) -> None:
-        self.packed, self.scales, self.biases = packed, scales, biases
-        self.bits = packed.shape[1] * 32 // inputs
-        self.group_size = inputs // scales.shape[1]
+    def __init__(self, arrays: Sequence[mx.array], form: Format, dtype: mx.Dtype) -> None:
+        self._arrays, self._form, self._dtype = arrays, form, dtype
 
     def __call__(self, x: mx.array, /) -> mx.array:
-        return mx.quantized_matmul(
-            x, self.packed, self.scales, self.biases, group_size=self.group_size, bits=self.bits
-        )
+        return mx.quantized_matmul(x, *with_biases(self._arrays), **self._form)
 
     def rows(self, indexes: mx.array | slice) -> mx.array:
-        parts = self.packed[indexes], self.scales[indexes], self.biases[indexes]
-        return mx.dequantize(*parts, group_size=self.group_size, bits=self.bits)
+        return expand([array[indexes] for array in self._arrays], self._form, self._dtype)
 
 
 class Joined:
@@ -54,3 +54,11 @@ class Joined:
     def __call__(self, x: mx.array, /) -> mx.array:
         y = mx.concatenate([matrix(x) for matrix in self._matrices], axis=-1)
         return y if self._bias is None else y + self._bias
+
+
+def with_biases(arrays: Sequence[mx.array]) -> tuple[mx.array, mx.array, mx.array | None]:
+    return arrays[0], arrays[1], arrays[2] if len(arrays) > 2 else None
+
+
+def expand(arrays: Sequence[mx.array], form: Format, dtype: mx.Dtype) -> mx.array:
+    return mx.dequantize(*with_biases(arrays), **form, dtype=dtype)

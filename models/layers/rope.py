@@ -44,7 +44,11 @@ class Rope:
                 f"RoPE scaling of type {settings.rope_type!r} is not supported "
                 f"(supported: {', '.join(_SCALINGS)})"
             )
-        self.size = int(head_size * settings.partial_rotary_factor)
+        if not 0 < settings.partial_rotary_factor <= 1:
+            raise CheckpointError("config.json: partial_rotary_factor is not between 0 and 1")
+        # The proportional kind pairs dimensions over the whole head, and stops the slower pairs.
+        share = 1 if settings.rope_type == "proportional" else settings.partial_rotary_factor
+        self.size = int(head_size * share)
         base = settings.rope_theta ** -(np.arange(0, self.size, 2) / self.size)
         self._frequencies = mx.array(_SCALINGS[settings.rope_type](base, settings), mx.float32)
         self._magnitude = 1.0
@@ -59,6 +63,12 @@ class Rope:
         """Cosines and sines in float32, each [rows, size / 2]."""
         angles = positions.astype(mx.float32)[:, None] * self._frequencies
         return mx.cos(angles) * self._magnitude, mx.sin(angles) * self._magnitude
+
+
+def rope_fields_for(kind: str, config: Json, otherwise: Json) -> Json:
+    """The settings of one kind of layer, where `rope_parameters` holds a set for each kind."""
+    own = parse(config.get("rope_parameters") or {}, Json, "config.json, rope_parameters").get(kind)
+    return {"rope_parameters": own} if own else otherwise
 
 
 def _read_settings(config: Json, max_positions: int, theta: float) -> _Settings:
@@ -83,6 +93,11 @@ def _llama3(base: Frequencies, settings: _Settings) -> Frequencies:
     low, high = settings.low_freq_factor, settings.high_freq_factor
     kept = np.clip((revolutions - low) / (high - low), 0, 1)
     return base * (kept + (1 - kept) / settings.stretch)
+
+
+def _proportional(base: Frequencies, settings: _Settings) -> Frequencies:
+    turning = np.arange(len(base)) < int(len(base) * settings.partial_rotary_factor)
+    return base * turning / settings.stretch
 
 
 def _yarn(base: Frequencies, settings: _Settings) -> Frequencies:
@@ -113,5 +128,6 @@ _SCALINGS: dict[str, Callable[[Frequencies, _Settings], Frequencies]] = {
     "default": lambda base, _: base,
     "linear": lambda base, settings: base / settings.stretch,
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

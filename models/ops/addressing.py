@@ -1,5 +1,7 @@
 """Where a piece's tokens lie in a group's pool."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,6 +9,8 @@ from ...cache.layout import Group
 from ..plan import Piece
 
 Indexes = NDArray[np.int32]
+NO_PAGE = -1
+_FEWEST_ENTRIES = 128
 
 
 def page_table(piece: Piece, group_number: int) -> Indexes:
@@ -14,9 +18,16 @@ def page_table(piece: Piece, group_number: int) -> Indexes:
 
 
 def slots(table: Indexes, group: Group, start: int, end: int) -> Indexes:
-    """The rows of a pool, counted across its pages, that hold tokens `start` to `end`."""
-    places, offsets = np.divmod(np.arange(start, end, dtype=np.int32), group.page_tokens)
-    return table[places] * group.page_tokens + offsets
+    """The rows of a pool, counted across its pages, that hold a sequence's `start` to `end`."""
+    places, offsets = np.divmod(np.arange(start, end, dtype=np.int32), group.page_shape[0])
+    return table[places] * group.page_shape[0] + offsets
+
+
+def fixed_pages(piece: Piece, number: int, group: Group) -> tuple[int, int]:
+    """The page of fixed state that a piece starts from, if any, and the one that it ends on."""
+    table = page_table(piece, number)
+    before = table[(piece.start - 1) // group.page_tokens] if piece.start else NO_PAGE
+    return int(before), int(table[(piece.end - 1) // group.page_tokens])
 
 
 def visibility(piece: Piece, group: Group) -> NDArray[np.bool_]:
@@ -24,3 +35,12 @@ def visibility(piece: Piece, group: Group) -> NDArray[np.bool_]:
     keys = np.arange(group.first_visible(piece.start), piece.end)
     age = np.arange(piece.start, piece.end)[:, None] - keys
     return (age >= 0) & (age < (group.window or piece.end))
+
+
+def power_of_two_above(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def entry_columns(pieces: Sequence[Piece], rate: int) -> int:
+    """Room for the most compressed entries that any piece has, in one of a few sizes."""
+    return power_of_two_above(max(_FEWEST_ENTRIES, *(piece.end // rate for piece in pieces)))

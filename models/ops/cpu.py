@@ -1,53 +1,77 @@
-"""Attention through NumPy, whose BLAS is many times faster than the one in MLX's Linux wheel."""
+"""The heavy operations through NumPy, whose BLAS is far faster than that in MLX's Linux wheel."""
 
 from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
-from ...cache.arrays import evaluate, from_numpy, numpy_view
+from ...cache.arrays import from_numpy, numpy_view
 from ...cache.pools import Pools
 from ..plan import Piece
-from .addressing import page_table, slots, visibility
-from .interface import Heads
+from . import plain_delta
+from .access import CpuAccess
+from .addressing import Indexes, page_table, slots, visibility
+from .interface import DeltaHeads, Heads
 from .plain import PlainOps
 
 
 class CpuOps(PlainOps):
-    """Needs float32. It writes the pools through NumPy views, so they are never copied."""
+    """Needs float32."""
+
+    access_type = CpuAccess
 
     def __init__(self, pieces: Sequence[Piece], pools: Pools) -> None:
         super().__init__(pieces, pools)
-        self._views = [
-            [
-                (
-                    slots(page_table(piece, n), group, group.first_visible(piece.start), piece.end),
-                    ~visibility(piece, group)[:, None],
-                )
-                for piece in pieces
-            ]
-            for n, group in enumerate(pools.layout.groups)
-        ]
+        self._views: dict[int, list[tuple[Indexes, NDArray[np.bool_]]]] = {}
 
-    def store_and_attend(self, queries: mx.array, fresh: mx.array, heads: Heads) -> mx.array:
-        evaluate(queries, fresh)
-        pool = numpy_view(self.pools.arrays[heads.state]).reshape(-1, 2, heads.kv, heads.size)
+    def attend_to_stored(self, queries: mx.array, heads: Heads) -> mx.array:
+        pool = numpy_view(self.access.pool(heads.state)).reshape(-1, 2, heads.kv, heads.size)
         # [kv head, row, query head within it, size]
         grouped = numpy_view(queries).reshape(len(queries), heads.kv, -1, heads.size).swapaxes(0, 1)
         grouped = np.ascontiguousarray(grouped) * np.float32(heads.scale)
-        new_rows, output = numpy_view(fresh), np.empty_like(grouped)
-        row = 0
-        for seen, hidden in self._views[self.pools.layout.group_numbers[heads.state]]:
-            count = len(hidden)
-            own = slice(row, row + count)
-            pool[seen[-count:]] = new_rows[own]
+        sinks = None if heads.sinks is None else numpy_view(heads.sinks).reshape(heads.kv, 1, -1, 1)
+        output = np.empty_like(grouped)
+        views = zip(self.access.with_rows(), self._views_of(heads.state), strict=True)
+        for (_, own), (seen, hidden) in views:
             keys, values = pool[seen].transpose(1, 2, 0, 3)
-            scores = grouped[:, own].reshape(heads.kv, -1, heads.size) @ keys.swapaxes(1, 2)
-            if count > 1:
-                np.copyto(scores.reshape(heads.kv, count, -1, len(seen)), -np.inf, where=hidden)
-            scores -= scores.max(axis=-1, keepdims=True)
-            np.exp(scores, out=scores)
-            mixed = scores @ values / scores.sum(axis=-1, keepdims=True)
-            output[:, own] = mixed.reshape(heads.kv, count, -1, heads.size)
-            row += count
+            flat = grouped[:, own].reshape(heads.kv, -1, heads.size) @ keys.swapaxes(1, 2)
+            scores = flat.reshape(heads.kv, len(hidden), -1, len(seen))
+            if len(hidden) > 1:
+                np.copyto(scores, -np.inf, where=hidden)
+            top = scores.max(axis=-1, keepdims=True)
+            top = top if sinks is None else np.maximum(top, sinks)
+            np.exp(np.subtract(scores, top, out=scores), out=scores)
+            total = scores.sum(axis=-1, keepdims=True)
+            total = total if sinks is None else total + np.exp(sinks - top)
+            output[:, own] = (flat @ values).reshape(*total.shape[:-1], -1) / total
         return from_numpy(output.swapaxes(0, 1))
+
+    def delta_net(self, projected: mx.array, heads: DeltaHeads) -> mx.array:
+        return plain_delta.delta_net(self.access, projected, heads, _delta_rule)
+
+    def _views_of(self, state: int) -> list[tuple[Indexes, NDArray[np.bool_]]]:
+        """For each piece, the slots that it reads and what each token must not see of them."""
+        number, group = self.access.pools.layout.group_numbers[state], self.access.group(state)
+        if number not in self._views:
+            self._views[number] = [
+                (
+                    slots(page_table(p, number), group, group.first_visible(p.start), p.end),
+                    ~visibility(p, group)[:, None],
+                )
+                for p in self.access.pieces
+            ]
+        return self._views[number]
+
+
+def _delta_rule(*arrays: mx.array) -> tuple[mx.array, mx.array]:
+    queries, keys, values, decays, strengths, start = map(numpy_view, arrays)
+    sharing = values.shape[1] // keys.shape[1]
+    queries, keys = (np.repeat(each, sharing, axis=1)[..., None] for each in (queries, keys))
+    matrices, outputs = start.copy(), np.empty(values.shape, np.float32)
+    for row, key in enumerate(keys):
+        matrices *= decays[row, :, None, None]
+        change = (values[row, ..., None] - matrices @ key) * strengths[row, :, None, None]
+        matrices += change * key.swapaxes(1, 2)
+        outputs[row] = (matrices @ queries[row])[..., 0]
+    return from_numpy(outputs), from_numpy(matrices)

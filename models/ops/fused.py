@@ -1,8 +1,8 @@
 """The operations as GPU kernels.
 
-`rotate_and_store` writes the pool through an input pointer, which MLX cannot see. The order holds
-because every kernel that reads the pool also takes that kernel's queries as an input, and because
-a step starts only after the one before, or takes its tokens from that one's picks.
+Kernels write the pools through input pointers, which MLX cannot see. The order holds because every
+kernel that reads a pool takes an input that stems from the writer's output, and because a step
+starts only after the one before, or takes its tokens from that one's picks.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,23 @@ from functools import cache
 import mlx.core as mx
 
 from ...cache.layout import Group, Layout
+from ..kernels import attention, delta, latent, rowwise
 from ..kernels.library import Kernels
 from ..layers.rope import Rope
 from ..plan import Piece
-from .addressing import page_table
-from .interface import Heads, Norm
-from .tables import Tables, padded, power_of_two_above
+from .addressing import page_table, power_of_two_above
+from .dense_attention import dense_attention
+from .interface import (
+    Activation,
+    Balance,
+    Compressor,
+    DeltaHeads,
+    Heads,
+    LatentHeads,
+    Norm,
+    Routing,
+)
+from .tables import Tables, padded
 
 
 class FusedOps:
@@ -30,36 +41,95 @@ class FusedOps:
     ) -> None:
         self._kernels, self._layout, self._pools, self._tables = kernels, layout, pools, tables
         self._long_rows = sum(len(piece.tokens) for piece in long_pieces)
-        self._long = [
-            [_LongPiece(piece, number, group, kernels) for piece in long_pieces]
-            for number, group in enumerate(layout.groups)
-        ]
+        self._long = {
+            key: [_LongPiece(p, int(key), layout.groups[int(key)], kernels) for p in long_pieces]
+            for key in tables["attention"]
+        }
 
         @cache
-        def turns(rope: Rope) -> tuple[mx.array, mx.array]:
-            return rope.turns(tables["positions"])
+        def turns(rope: Rope, back: int = 0) -> tuple[mx.array, mx.array]:
+            return rope.turns(tables["positions"] - back if back else tables["positions"])
 
         self._turns = turns
 
     def add_norm(
-        self, residual: mx.array, update: mx.array, norm: Norm
+        self,
+        residual: mx.array,
+        update: mx.array,
+        norm: Norm,
+        update_norm: Norm | None = None,
+        factor: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
-        return self._kernels.add_norm(residual, update, norm)
+        return rowwise.add_norm(self._kernels, residual, update, norm, update_norm, factor)
 
-    def swiglu(self, gate_up: mx.array) -> mx.array:
-        return self._kernels.swiglu(gate_up)
+    def activate(self, gate_up: mx.array, activation: Activation) -> mx.array:
+        return rowwise.activate(self._kernels, gate_up, activation)
+
+    def route(self, logits: mx.array, routing: Routing) -> tuple[mx.array, mx.array]:
+        return rowwise.route(self._kernels, logits, routing)
+
+    def mix(self, outputs: mx.array, shares: mx.array, shared: mx.array | None) -> mx.array:
+        return rowwise.mix(self._kernels, outputs, shares, shared)
 
     def attend(self, qkv: mx.array, heads: Heads) -> mx.array:
-        number = self._layout.group_numbers[heads.state]
-        tables, pool = self._tables["groups"][number], self._pools[heads.state]
+        kernels, (key, pool) = self._kernels, self._find(heads.state)
+        tables = self._tables["attention"][key]
         turns = self._turns(heads.rope) if heads.rope else None
-        queries = self._kernels.rotate_and_store(qkv, heads, turns, tables["slots"], pool)
+        queries = attention.rotate_and_store(kernels, qkv, heads, turns, tables["slots"], pool)
         row = qkv.shape[0] - self._long_rows
-        outputs = [self._kernels.attend(queries, row, heads, pool, tables)] if row else []
-        for piece in self._long[number]:
+        outputs = [attention.attend(kernels, queries, row, heads, pool, tables)] if row else []
+        for piece in self._long[key]:
             outputs.append(piece.attend(queries, row, heads, pool))
             row += piece.rows
         return mx.concatenate(outputs)
+
+    def delta_net(self, projected: mx.array, heads: DeltaHeads) -> mx.array:
+        kernels, runs = self._kernels, self._tables["runs"]
+        key, pool = self._find(heads.tail_state)
+        mixed = delta.convolve(kernels, projected, heads, runs[key], pool)
+        key, pool = self._find(heads.matrix_state)
+        recalled = delta.delta_rule(kernels, projected, mixed, heads, runs[key], pool)
+        return delta.norm_and_gate(kernels, projected, recalled, heads)
+
+    def turn_tails(self, x: mx.array, rope: Rope, direction: int = 1) -> mx.array:
+        return latent.turn_tails(self._kernels, x, self._turns(rope), direction)
+
+    def score_entries(
+        self, queries: mx.array, weights: mx.array, pooled: mx.array, compressor: Compressor
+    ) -> mx.array:
+        entries = self._compress(pooled, compressor)
+        return latent.score_entries(self._kernels, queries, weights, entries, compressor.rate)
+
+    def attend_latent(
+        self,
+        queries: mx.array,
+        kv: mx.array,
+        pooled: mx.array | None,
+        chosen: mx.array | None,
+        heads: LatentHeads,
+    ) -> mx.array:
+        recent, entries = latent.store(self._kernels, kv, self._vectors(heads.state)), None
+        if heads.compressor and pooled is not None:
+            entries = self._compress(pooled, heads.compressor)
+        return latent.attend(self._kernels, queries, recent, entries, chosen, heads)
+
+    def balance(self, logits: mx.array, balance: Balance) -> tuple[mx.array, mx.array, mx.array]:
+        return latent.balance(self._kernels, logits, balance)
+
+    def _compress(self, pooled: mx.array, compressor: Compressor) -> latent.Vectors:
+        tails = latent.store(self._kernels, pooled, self._vectors(compressor.tail_state))
+        entries = self._vectors(compressor.entry_state)
+        turns = self._turns(compressor.rope, compressor.rate - 1)
+        return latent.compress(self._kernels, len(pooled), tails, entries, compressor, turns)
+
+    def _vectors(self, state: int) -> latent.Vectors:
+        key, pool = self._find(state)
+        window = self._layout.groups[int(key)].window
+        return latent.Vectors(pool, self._tables["vectors"][key], self._tables["positions"], window)
+
+    def _find(self, state: int) -> tuple[str, mx.array]:
+        """The key of a state's tables, and its pool."""
+        return str(self._layout.group_numbers[state]), self._pools[self._layout.owners[state]]
 
 
 class _LongPiece:
@@ -71,11 +141,12 @@ class _LongPiece:
         first = group.first_visible(piece.start)
         self._table = padded(page_table(piece, number))
         self._query_count, self._key_count = self.rows, piece.end - first
-        if kernels.dialect.plans_each_attention_shape:
+        self._is_fused = group.state.shape[-1] <= kernels.dialect.widest_fused_head
+        if self._is_fused and kernels.dialect.plans_each_attention_shape:
             self._query_count = power_of_two_above(self._query_count)
             self._key_count = power_of_two_above(self._key_count)
         self._extent = padded([first, piece.end, self._key_count])
-        self._mask: mx.array | str = "causal"
+        self._mask = None
         padding_cancels = self._key_count - self._query_count == piece.start - first
         if group.window is not None or not padding_cancels:
             # Padding queries stand at the last position, so that each sees some key.
@@ -85,13 +156,19 @@ class _LongPiece:
             self._mask = mx.where(visible, 0.0, -mx.inf).astype(getattr(mx, group.state.dtype))
 
     def attend(self, queries: mx.array, row: int, heads: Heads, pool: mx.array) -> mx.array:
-        keys, values = self._kernels.gather(
-            queries, heads, pool, self._table, self._extent, self._key_count
+        keys, values = attention.gather(
+            self._kernels, queries, heads, pool, self._table, self._extent, self._key_count
         )
         own = queries[row : row + self.rows]
         if self._query_count > self.rows:
             own = mx.pad(own, [(0, self._query_count - self.rows), (0, 0), (0, 0)])
-        output = mx.fast.scaled_dot_product_attention(
-            own[None].swapaxes(1, 2), keys, values, scale=heads.scale, mask=self._mask
+        output = dense_attention(
+            own,
+            keys,
+            values,
+            self._mask,
+            scale=heads.scale,
+            sinks=heads.sinks,
+            is_fused=self._is_fused,
         )
-        return output[0].swapaxes(0, 1)[: self.rows].flatten(1)
+        return output[: self.rows].flatten(1)

@@ -1,11 +1,14 @@
 """What a layer may ask of the step that it runs in."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
 import mlx.core as mx
 
 from ..layers.rope import Rope
+
+LOWEST = -1e30  # Stands for minus infinity, which fast arithmetic must not meet.
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +17,34 @@ class Norm:
 
     weight: mx.array
     epsilon: float
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return mx.fast.rms_norm(x, self.weight.astype(x.dtype), self.epsilon)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activation:
+    """gate * sigmoid(slope * gate + cubic * gate^3) * (up + up_offset).
+
+    First, `limit` caps the gate from above and `up` from both sides.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = -LOWEST
+    up_offset: float = 0.0
+
+
+SILU = Activation()
+GELU = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    experts: int
+    chosen: int
+    renormalizes: bool = True  # Whether the softmax spans the chosen experts alone.
+    scales: mx.array | None = None  # For each expert, a factor on its share.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,22 +57,131 @@ class Heads:
     size: int
     scale: float
     rope: Rope | None
-    norms: tuple[Norm, Norm] | None  # For queries and for keys, before RoPE.
+    query_norm: Norm | None = None  # Norms come before RoPE.
+    key_norm: Norm | None = None
+    norms_values: bool = False  # Without a weight, and with the key norm's epsilon.
+    # After the queries come keys and values (2), one projection for both (1), or neither (0).
+    projections: int = 2
+    sinks: mx.array | None = None  # For each query head, a score that takes weight and gives none.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DeltaHeads:
+    """One gated delta net. Each key head serves a run of value heads."""
+
+    tail_state: int  # [taps - 1, channels]: the convolution's last inputs.
+    matrix_state: int  # [values, value_size, key_size], in float32.
+    keys: int
+    values: int
+    key_size: int
+    value_size: int
+    filters: mx.array  # [taps, channels], over queries, keys and values.
+    rates: mx.array  # A matrix decays by exp(-rate * softplus(a + step_bias)).
+    step_bias: mx.array
+    norm: Norm
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Compressor:
+    """Pools every `rate` tokens into one entry, by a softmax over tokens for each dimension.
+
+    A token's row is [2, groups, size]: values, then gates. With two groups an entry also pools the
+    `rate` tokens before its own, of which it takes the first part, and of its own the second.
+    """
+
+    tail_state: int  # The rows of the last `groups * rate` tokens.
+    entry_state: int
+    rate: int
+    groups: int
+    size: int
+    place_bias: mx.array  # [rate, groups * size], on the gates.
+    norm: Norm
+    rope: Rope  # An entry's tail turns by the position of its own first token.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LatentHeads:
+    """Attention in which one vector for each token is every head's key and value."""
+
+    state: int
+    sinks: mx.array
+    compressor: Compressor | None
+
+
+@dataclass(frozen=True)
+class Balance:
+    streams: int
+    iterations: int
+    epsilon: float
 
 
 class Ops(Protocol):
-    """Bound to one step's batch. Arrays are [rows, width], a row for each token of any sequence."""
+    """Bound to one step's batch. Arrays are [rows, ...], a row for each token of any sequence."""
 
     def add_norm(
-        self, residual: mx.array, update: mx.array, norm: Norm
+        self,
+        residual: mx.array,
+        update: mx.array,
+        norm: Norm,
+        update_norm: Norm | None = None,
+        factor: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
-        """The sum, and the sum normalised."""
+        """(residual + update_norm(update)) * factor, and that normalised."""
         ...
 
-    def swiglu(self, gate_up: mx.array) -> mx.array:
-        """silu(gate) * up, given the two side by side."""
+    def activate(self, gate_up: mx.array, activation: Activation) -> mx.array:
+        """The last axis holds gate and up side by side."""
+        ...
+
+    def route(self, logits: mx.array, routing: Routing) -> tuple[mx.array, mx.array]:
+        """Each row's best experts, the lower first in a tie, and their shares in float32.
+
+        A logit beyond the experts' own adds one more share: its sigmoid.
+        """
+        ...
+
+    def mix(self, outputs: mx.array, shares: mx.array, shared: mx.array | None) -> mx.array:
+        """Sums each row's run of `outputs`, and then `shared`, by their shares."""
         ...
 
     def attend(self, qkv: mx.array, heads: Heads) -> mx.array:
-        """Norm and rotate, store keys and values, then attend within each sequence."""
+        """Norm and rotate, store keys and values, then attend within each sequence.
+
+        Columns past the heads' own are ignored.
+        """
+        ...
+
+    def delta_net(self, projected: mx.array, heads: DeltaHeads) -> mx.array:
+        """Convolve, apply the delta rule, norm and gate. The columns are q, k, v, z, b and a."""
+        ...
+
+    def turn_tails(self, x: mx.array, rope: Rope, direction: int = 1) -> mx.array:
+        """RoPE on neighbouring pairs at the end of the last axis. A direction of -1 undoes it."""
+        ...
+
+    def score_entries(
+        self, queries: mx.array, weights: mx.array, pooled: mx.array, compressor: Compressor
+    ) -> mx.array:
+        """Compress, then give each entry the sum over heads of weight * relu(query . entry).
+
+        The result is float32, and LOWEST for entries that a row cannot see yet.
+        """
+        ...
+
+    def attend_latent(
+        self,
+        queries: mx.array,
+        kv: mx.array,
+        pooled: mx.array | None,
+        chosen: mx.array | None,
+        heads: LatentHeads,
+    ) -> mx.array:
+        """Store and compress, then attend to the window and to the entries, all or those chosen.
+
+        In `chosen`, any entries that a row cannot see come last.
+        """
+        ...
+
+    def balance(self, logits: mx.array, balance: Balance) -> tuple[mx.array, mx.array, mx.array]:
+        """A hyper-connection's matrices: streams to layer, layer to streams, streams to streams."""
         ...

@@ -9,13 +9,29 @@ from ...cache.arrays import from_numpy
 from ...cache.pools import Pools
 from ..layers.rope import Rope
 from ..plan import Piece
-from .addressing import page_table, slots, visibility
-from .interface import Heads, Norm
+from . import plain_delta, plain_latent
+from .access import Access
+from .addressing import visibility
+from .dense_attention import dense_attention
+from .interface import (
+    Activation,
+    Balance,
+    Compressor,
+    DeltaHeads,
+    Heads,
+    LatentHeads,
+    Norm,
+    Routing,
+)
+
+_WIDEST_FUSED_EVERYWHERE = 128
 
 
 class PlainOps:
+    access_type = Access
+
     def __init__(self, pieces: Sequence[Piece], pools: Pools) -> None:
-        self.pieces, self.pools = pieces, pools
+        self.access = self.access_type(pieces, pools)
         positions = mx.array([at for piece in pieces for at in range(piece.start, piece.end)])
 
         @cache
@@ -25,59 +41,103 @@ class PlainOps:
         self._turns = turns
 
     def add_norm(
-        self, residual: mx.array, update: mx.array, norm: Norm
+        self,
+        residual: mx.array,
+        update: mx.array,
+        norm: Norm,
+        update_norm: Norm | None = None,
+        factor: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
-        total = residual + update
-        return total, mx.fast.rms_norm(total, norm.weight, norm.epsilon)
+        total = residual + (update_norm(update.astype(mx.float32)) if update_norm else update)
+        total = (total if factor is None else total * factor).astype(residual.dtype)
+        return total, norm(total)
 
-    def swiglu(self, gate_up: mx.array) -> mx.array:
+    def activate(self, gate_up: mx.array, activation: Activation) -> mx.array:
         gate, up = mx.split(gate_up.astype(mx.float32), 2, axis=-1)
-        return (gate * mx.sigmoid(gate) * up).astype(gate_up.dtype)
+        gate = mx.minimum(gate, activation.limit)
+        up = mx.clip(up, -activation.limit, activation.limit) + activation.up_offset
+        slope = activation.slope
+        if activation.cubic:
+            slope = slope + activation.cubic * gate * gate
+        return (gate * mx.sigmoid(slope * gate) * up).astype(gate_up.dtype)
+
+    def route(self, logits: mx.array, routing: Routing) -> tuple[mx.array, mx.array]:
+        own, beyond = mx.split(logits.astype(mx.float32), [routing.experts], axis=1)
+        experts = mx.argsort(-own, axis=1)[:, : routing.chosen]
+        shares = mx.take_along_axis(mx.softmax(own, axis=1), experts, axis=1)
+        if routing.renormalizes:
+            shares = shares / shares.sum(axis=1, keepdims=True)
+        if routing.scales is not None:
+            shares = shares * routing.scales[experts]
+        return mx.contiguous(experts), mx.concatenate([shares, mx.sigmoid(beyond)], axis=1)
+
+    def mix(self, outputs: mx.array, shares: mx.array, shared: mx.array | None) -> mx.array:
+        terms = mx.reshape(outputs, (len(shares), -1, outputs.shape[-1]))
+        if shared is not None:
+            terms = mx.concatenate([terms, shared[:, None]], axis=1)
+        return (terms * shares[..., None]).sum(axis=1).astype(outputs.dtype)
 
     def attend(self, qkv: mx.array, heads: Heads) -> mx.array:
-        queries, keys, values = mx.split(
-            mx.unflatten(qkv.astype(mx.float32), 1, (-1, heads.size)),
-            [heads.queries, heads.queries + heads.kv],
-            axis=1,
-        )
-        if heads.norms:
-            queries, keys = (
-                mx.fast.rms_norm(x, norm.weight.astype(mx.float32), norm.epsilon)
-                for x, norm in zip((queries, keys), heads.norms, strict=True)
-            )
-        if heads.rope:
-            queries, keys = self._rotate(queries, heads.rope), self._rotate(keys, heads.rope)
-        fresh = mx.stack([keys, values], axis=1).astype(qkv.dtype)
-        return self.store_and_attend(queries.astype(qkv.dtype), fresh, heads).flatten(1)
+        used = qkv[:, : (heads.queries + heads.projections * heads.kv) * heads.size]
+        parts = mx.unflatten(used.astype(mx.float32), 1, (-1, heads.size))
+        queries = self._norm_and_rotate(parts[:, : heads.queries], heads.query_norm, heads.rope)
+        if heads.projections:
+            keys, values = parts[:, heads.queries :][:, : heads.kv], parts[:, -heads.kv :]
+            keys = self._norm_and_rotate(keys, heads.key_norm, heads.rope)
+            if heads.norms_values and heads.key_norm:
+                values = mx.fast.rms_norm(values, None, heads.key_norm.epsilon)
+            self.access.write_rows(heads.state, mx.stack([keys, values], axis=1).astype(qkv.dtype))
+        return self.attend_to_stored(queries.astype(qkv.dtype), heads).flatten(1)
 
-    def store_and_attend(self, queries: mx.array, fresh: mx.array, heads: Heads) -> mx.array:
-        number = self.pools.layout.group_numbers[heads.state]
-        group, pool = self.pools.layout.groups[number], self.pools.arrays[heads.state]
-
-        def address(piece: Piece, start: int) -> tuple[mx.array, mx.array]:
-            rows = slots(page_table(piece, number), group, start, piece.end)
-            return mx.array(rows // group.page_tokens), mx.array(rows % group.page_tokens)
-
-        # One scatter, before any read: a pool that a read still holds would be copied whole.
-        pages, offsets = zip(*(address(piece, piece.start) for piece in self.pieces), strict=True)
-        pool[mx.concatenate(list(pages)), mx.concatenate(list(offsets))] = fresh
-        outputs: list[mx.array] = []
-        row = 0
-        for piece in self.pieces:
-            seen = mx.moveaxis(pool[address(piece, group.first_visible(piece.start))], 0, 2)
-            count = len(piece.tokens)
-            output = mx.fast.scaled_dot_product_attention(
-                queries[None, row : row + count].swapaxes(1, 2),
+    def attend_to_stored(self, queries: mx.array, heads: Heads) -> mx.array:
+        group, outputs = self.access.group(heads.state), list[mx.array]()
+        for piece, rows in self.access.with_rows():
+            first = group.first_visible(piece.start)
+            seen = mx.moveaxis(self.access.read_rows(heads.state, piece, first, piece.end), 0, 2)
+            output = dense_attention(
+                queries[rows],
                 seen[:1],
                 seen[1:],
+                None if group.window is None else from_numpy(visibility(piece, group)),
                 scale=heads.scale,
-                mask="causal" if group.window is None else from_numpy(visibility(piece, group)),
+                sinks=heads.sinks,
+                is_fused=heads.size <= _WIDEST_FUSED_EVERYWHERE,
             )
-            outputs.append(output[0].swapaxes(0, 1))
-            row += count
+            outputs.append(output)
         return mx.concatenate(outputs)
 
-    def _rotate(self, x: mx.array, rope: Rope) -> mx.array:
+    def delta_net(self, projected: mx.array, heads: DeltaHeads) -> mx.array:
+        return plain_delta.delta_net(self.access, projected, heads, plain_delta.delta_rule)
+
+    def turn_tails(self, x: mx.array, rope: Rope, direction: int = 1) -> mx.array:
+        cos, sin = self._turns(rope)
+        return plain_latent.turn_tails(x, cos, direction * sin)
+
+    def score_entries(
+        self, queries: mx.array, weights: mx.array, pooled: mx.array, compressor: Compressor
+    ) -> mx.array:
+        return plain_latent.score_entries(self.access, queries, weights, pooled, compressor)
+
+    def attend_latent(
+        self,
+        queries: mx.array,
+        kv: mx.array,
+        pooled: mx.array | None,
+        chosen: mx.array | None,
+        heads: LatentHeads,
+    ) -> mx.array:
+        self.access.write_rows(heads.state, kv)
+        if heads.compressor and pooled is not None:
+            plain_latent.compress(self.access, pooled, heads.compressor)
+        return plain_latent.attend(self.access, queries, chosen, heads)
+
+    def balance(self, logits: mx.array, balance: Balance) -> tuple[mx.array, mx.array, mx.array]:
+        return plain_latent.balance(logits, balance)
+
+    def _norm_and_rotate(self, x: mx.array, norm: Norm | None, rope: Rope | None) -> mx.array:
+        x = norm(x) if norm else x
+        if rope is None:
+            return x
         cos, sin = (each[:, None] for each in self._turns(rope))
         low, high = x[..., : rope.size // 2], x[..., rope.size // 2 : rope.size]
         turned = [low * cos - high * sin, high * cos + low * sin, x[..., rope.size :]]

@@ -14,9 +14,9 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...cache.layout import Group, Layout
+from ...cache.layout import FixedState, Group, Layout, PagedRows
 from ..plan import Piece
-from .addressing import page_table, slots
+from .addressing import NO_PAGE, entry_columns, fixed_pages, page_table, power_of_two_above, slots
 
 SPARE_SPANS = 128  # Beyond one for each row.
 _SPAN_MULTIPLE = 64
@@ -27,24 +27,35 @@ _SMALLEST_PAGE_TABLE = 2**12
 _SMALLEST_INPUT = 8
 
 
-class GroupTables(TypedDict):
+class AttentionTables(TypedDict):
+    """For a group whose rows are keys and values."""
+
     slots: mx.array  # For each row, where its key and value go; -1 for padding.
     pages: mx.array  # The short pieces' page tables, end to end.
     spans: mx.array  # Fours: row, where its page table starts, first token, end.
     bounds: mx.array  # Row r owns spans bounds[r] to bounds[r + 1].
 
 
+class VectorTables(TypedDict):
+    """For a group whose rows are single vectors."""
+
+    pages: mx.array  # The pieces' page tables, end to end.
+    starts: mx.array  # For each row, where its page table starts; -1 for padding.
+    columns: int  # Room for the longest sequence's rows, if several tokens make one.
+
+
 class Tables(TypedDict):
+    """Each group is in one of the three mappings, under its number as a string."""
+
     positions: mx.array
-    groups: list[GroupTables]
+    attention: dict[str, AttentionTables]
+    vectors: dict[str, VectorTables]
+    # For fixed state, fours: a piece's first row, its length, the page read, the page written.
+    runs: dict[str, mx.array]
 
 
 def is_long(piece: Piece) -> bool:
     return len(piece.tokens) > _SHORT_ROWS and len(piece.tokens) * piece.end > _SHORT_READS
-
-
-def power_of_two_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def padded(values: ArrayLike, length: int = 0, fill: int = 0) -> mx.array:
@@ -57,16 +68,48 @@ def padded(values: ArrayLike, length: int = 0, fill: int = 0) -> mx.array:
 def build_tables(pieces: Sequence[Piece], layout: Layout, rows: int) -> Tables:
     """`rows` may exceed the pieces' own; the rest are padding that reads and writes nothing."""
     positions = [at for piece in pieces for at in range(piece.start, piece.end)]
-    return Tables(
-        positions=padded(positions, rows),
-        groups=[_group_tables(pieces, n, group, rows) for n, group in enumerate(layout.groups)],
+    tables = Tables(positions=padded(positions, rows), attention={}, vectors={}, runs={})
+    for number, group in enumerate(layout.groups):
+        match group.state:
+            case FixedState():
+                tables["runs"][str(number)] = _runs(pieces, number, group, rows)
+            case PagedRows(shape=(_,), tokens_per_row=rate):
+                tables["vectors"][str(number)] = _vector_tables(pieces, number, rate, rows)
+            case PagedRows():
+                tables["attention"][str(number)] = _attention_tables(pieces, number, group, rows)
+    return tables
+
+
+def _runs(pieces: Sequence[Piece], number: int, group: Group, rows: int) -> mx.array:
+    runs: list[tuple[int, int, int, int]] = []
+    row = 0
+    for piece in pieces:
+        runs.append((row, len(piece.tokens), *fixed_pages(piece, number, group)))
+        row += len(piece.tokens)
+    runs += [(spare, 1, NO_PAGE, NO_PAGE) for spare in range(row, rows)]
+    return padded(runs)
+
+
+def _vector_tables(pieces: Sequence[Piece], number: int, rate: int, rows: int) -> VectorTables:
+    lengths = [len(page_table(piece, number)) for piece in pieces]
+    starts = np.repeat(np.cumsum([0, *lengths[:-1]]), [len(piece.tokens) for piece in pieces])
+    return VectorTables(
+        pages=_page_tables(pieces, number),
+        starts=padded(starts, rows, fill=-1),
+        columns=entry_columns(pieces, rate) if rate > 1 else 0,
     )
 
 
-def _group_tables(pieces: Sequence[Piece], number: int, group: Group, rows: int) -> GroupTables:
+def _page_tables(pieces: Sequence[Piece], number: int) -> mx.array:
+    pages = np.frombuffer(b"".join(piece.tables[number] for piece in pieces), np.int32)
+    return padded(pages, max(_SMALLEST_PAGE_TABLE, power_of_two_above(len(pages))))
+
+
+def _attention_tables(
+    pieces: Sequence[Piece], number: int, group: Group, rows: int
+) -> AttentionTables:
     written = [slots(page_table(piece, number), group, piece.start, piece.end) for piece in pieces]
     short = [piece for piece in pieces if not is_long(piece)]
-    pages = np.frombuffer(b"".join(piece.tables[number] for piece in short), np.int32)
     reads: list[tuple[int, int, int]] = []
     table_start = 0
     for piece in short:
@@ -84,9 +127,9 @@ def _group_tables(pieces: Sequence[Piece], number: int, group: Group, rows: int)
         bounds.append(len(spans) // 4)
 
     short_rows = rows - sum(len(piece.tokens) for piece in pieces if is_long(piece))
-    return GroupTables(
+    return AttentionTables(
         slots=padded(np.concatenate(written), rows, fill=-1),
-        pages=padded(pages, max(_SMALLEST_PAGE_TABLE, power_of_two_above(len(pages)))),
+        pages=_page_tables(short, number),
         spans=padded(spans, 4 * (short_rows + SPARE_SPANS)),
         bounds=padded(bounds, short_rows + 1, fill=bounds[-1]),
     )

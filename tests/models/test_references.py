@@ -11,14 +11,24 @@ from treadle.models.plan import Sampling
 from treadle.scheduler.jobs import Submit
 
 TOLERANCE = 2e-4
-# The stand-in is slow, so without a GPU the kernels take the two checkpoints that use all of them.
-CASES = [
-    pytest.param(name, operations, marks=pytest.mark.xdist_group(f"{name}-{operations}"))
-    for name in NAMES
-    for operations in OPERATIONS
-    if ON_GPU or operations != "fused" or name in ("qwen2", "qwen3")
-]
-every_case = pytest.mark.parametrize(("name", "operations"), CASES)
+# These differ from another checkpoint only in how their files are written.
+RESPELT = [name for name in NAMES if name.endswith(("-quantized", "-published"))]
+RESPELT = sorted(set(RESPELT) - {"qwen3-quantized", "deepseek_v4-published"})
+# The stand-in is slow, so without a GPU the kernels take checkpoints that between them use all.
+ON_THE_STAND_IN = ("qwen2", "qwen3", "gemma4-shared", "qwen3_next", "gpt_oss", "deepseek_v4")
+
+
+def cases(names, on_the_stand_in):
+    chosen = [
+        pytest.param(name, operations, marks=pytest.mark.xdist_group(f"{name}-{operations}"))
+        for name in names
+        for operations in OPERATIONS
+        if ON_GPU or operations != "fused" or name in on_the_stand_in
+    ]
+    return pytest.mark.parametrize(("name", "operations"), chosen)
+
+
+every_case = cases([name for name in NAMES if name not in RESPELT], ON_THE_STAND_IN)
 
 
 def request_for(reference, **fields):
@@ -45,7 +55,7 @@ def assert_matches(outputs, reference):
     np.testing.assert_allclose(tops[..., 1], reference["top_logprobs"], atol=TOLERANCE, rtol=0)
 
 
-@every_case
+@cases(NAMES, (*ON_THE_STAND_IN, "gemma4-experts"))
 def test_cold_then_cached(name, operations):
     engine, reference = engine_for(folder_of(name), operations), reference_of(name)
     (cold,) = run(engine, request_for(reference))

@@ -1,6 +1,7 @@
 """Runs a Metal kernel where there is no Metal: the text that MLX would send, through g++."""
 
 import ctypes
+import dataclasses
 import functools
 import re
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from treadle.models.kernels.dialect import Dialect
+from treadle.models.kernels.dialect import METAL
 
 GROUP_MEMORY_BYTES = 32 * 1024
 GROUP_THREADS = 1024
@@ -130,4 +131,4 @@ def metal_kernel(*arguments, **keywords):
     return run
 
 
-STAND_IN = Dialect("metal", metal_kernel, plans_each_attention_shape=False)
+STAND_IN = dataclasses.replace(METAL, compiler=metal_kernel)

@@ -164,11 +164,17 @@ Number max(Number a, Number b) {
   return a > b ? a : b;
 }
 
+template <typename Number>
+Number min(Number a, Number b) {
+  return a < b ? a : b;
+}
+
 namespace fast {
 inline float exp(float x) { return std::exp(x); }
 }  // namespace fast
 
 namespace precise {
+inline float log(float x) { return std::log(x); }
 inline float rsqrt(float x) { return 1 / std::sqrt(x); }
 }  // namespace precise
 

@@ -1,0 +1,45 @@
+"""A checkpoint's matrix before it becomes a layer: still lazy, and free to be rearranged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ...cache.arrays import from_numpy
+from ..layers.linear import Format, expand
+
+MXFP4 = Format(mode="mxfp4", bits=4, group_size=32)
+MXFP8 = Format(mode="mxfp8", bits=8, group_size=32)
+FLOAT_FORMATS = (MXFP4, MXFP8, Format(mode="nvfp4", bits=4, group_size=16))
+AFFINE_FORMATS = tuple(
+    Format(mode="affine", bits=bits, group_size=size)
+    for bits in (2, 3, 4, 5, 6, 8)
+    for size in (32, 64, 128)
+)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Quantization works within a row, so rows can be picked and joined in any format."""
+
+    arrays: Sequence[mx.array]  # Each is [..., outputs, some width].
+    form: Format | None = None
+    bias: mx.array | None = None
+
+    def rows(self, indexes: ArrayLike) -> "Stored":
+        picked = from_numpy(np.ravel(indexes).astype(np.int32))
+        bias = None if self.bias is None else mx.take(self.bias, picked, axis=-1)
+        return Stored([mx.take(array, picked, axis=-2) for array in self.arrays], self.form, bias)
+
+    def expanded(self, dtype: mx.Dtype) -> "Stored":
+        if self.form is None:
+            return self
+        return Stored([expand(self.arrays, self.form, dtype)], None, self.bias)
+
+
+def stacked(parts: Sequence[Stored]) -> Stored:
+    """Matrices of one format and without biases, along a new first axis."""
+    columns = zip(*(part.arrays for part in parts), strict=True)
+    return Stored([mx.stack(list(column)) for column in columns], parts[0].form)

@@ -1,0 +1,119 @@
+"""Gemma 3: mostly windows, and a norm on both sides of each layer. Gemma 4 builds on it."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import mlx.core as mx
+
+from ..checkpoint.folder import Json, parse
+from ..checkpoint.weights import Weights
+from ..layers.attention import Attention, AttentionStyle
+from ..layers.builder import Builder, Count, DecoderConfig
+from ..layers.decoder import LanguageModel, block_names
+from ..layers.mlp import GatedMLP
+from ..layers.rope import Rope, rope_fields_for
+from ..model import Model
+from ..ops.interface import GELU, Norm, Ops
+
+
+class GemmaConfig(DecoderConfig, kw_only=True):
+    """Published configs leave out whatever has its default value."""
+
+    vocab_size: Count = 262208
+    intermediate_size: Count
+    num_attention_heads: Count = 8
+    num_key_value_heads: Count | None = 4
+    head_dim: Count | None = 256
+    max_position_embeddings: Count = 131072
+    hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    tie_word_embeddings: bool = True
+    sliding_window_pattern: Count = 6
+    final_logit_softcapping: float | None = None
+    use_bidirectional_attention: bool | Literal["vision", "all"] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.use_bidirectional_attention in (True, "all"):
+            raise ValueError("with use_bidirectional_attention the model cannot generate text")
+
+    def window_of(self, layer: int) -> int | None:
+        return self.window(layer, by_default=(layer + 1) % self.sliding_window_pattern != 0)
+
+
+class Config(GemmaConfig, kw_only=True):
+    sliding_window: Count | None = 4096
+    query_pre_attn_scalar: float = 256
+    rope_local_base_freq: float = 1e4
+    attn_logit_softcapping: None = None
+
+
+class Block:
+    def __init__(
+        self, builder: Builder[GemmaConfig], name: str, style: AttentionStyle, inner: int
+    ) -> None:
+        self.attention = Attention(builder, f"{name}.self_attn", style)
+        self.mlp = GatedMLP(builder, f"{name}.mlp", inner, GELU)
+        self.before_attention = builder.norm(f"{name}.input_layernorm")
+        self.after_attention = builder.norm(f"{name}.post_attention_layernorm")
+        self.before_mlp = builder.norm(f"{name}.pre_feedforward_layernorm")
+        self.after_mlp = builder.norm(f"{name}.post_feedforward_layernorm")
+
+    def __call__(
+        self, residual: mx.array, x: mx.array, own_input: mx.array | None, norm: Norm, ops: Ops
+    ) -> tuple[mx.array, mx.array]:
+        """Takes and gives the residual and its norm. `norm` is that of whatever follows."""
+        residual, x = self.attend(residual, x, ops)
+        return ops.add_norm(residual, self.mlp(x, ops), norm, self.after_mlp)
+
+    def attend(self, residual: mx.array, x: mx.array, ops: Ops) -> tuple[mx.array, mx.array]:
+        return ops.add_norm(residual, self.attention(x, ops), self.before_mlp, self.after_attention)
+
+
+class Gemma(LanguageModel):
+    def __init__(self, builder: Builder[GemmaConfig], blocks: Sequence[Block]) -> None:
+        super().__init__(builder, builder.config.max_position_embeddings)
+        self.blocks, self._cap = blocks, builder.config.final_logit_softcapping
+
+    def hidden(self, tokens: mx.array, ops: Ops) -> mx.array:
+        residual = self.embedding.rows(tokens)
+        residual = residual * residual.shape[1] ** 0.5
+        first, *norms = *(block.before_attention for block in self.blocks), self.norm
+        x, inputs = first(residual), self.layer_inputs(tokens, residual)
+        for block, own_input, norm in zip(self.blocks, inputs, norms, strict=True):
+            residual, x = block(residual, x, own_input, norm, ops)
+        return x
+
+    def layer_inputs(self, tokens: mx.array, embedded: mx.array) -> Sequence[mx.array | None]:
+        return [None] * len(self.blocks)
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        logits = self.head(hidden)
+        return mx.tanh(logits / self._cap) * self._cap if self._cap else logits
+
+
+def build(fields: Json, weights: Weights) -> Model:
+    config = parse(fields, Config)
+    # mlx-lm writes a head of its own for a model that has none, and leaves the config as it was.
+    config.tie_word_embeddings &= "lm_head.weight" not in weights
+    builder = Builder(config, weights, shifts_norms=True)
+
+    def rope(kind: str, otherwise: Json, theta: float) -> Rope:
+        own = rope_fields_for(kind, fields, otherwise)
+        return Rope(own, config.head_size, config.max_position_embeddings, theta)
+
+    full = rope("full_attention", fields, 1e6)
+    sliding = rope("sliding_attention", {}, config.rope_local_base_freq)
+
+    def block(layer: int, name: str) -> Block:
+        window = config.window_of(layer)
+        style = AttentionStyle(
+            rope=sliding if window else full,
+            window=window,
+            scale=config.query_pre_attn_scalar**-0.5,
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            qk_norm=True,
+        )
+        return Block(builder, name, style, config.intermediate_size)
+
+    return Gemma(builder, [block(*each) for each in enumerate(block_names(config))])

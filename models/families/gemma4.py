@@ -1,0 +1,186 @@
+"""Gemma 4: wider heads in the full layers, shared KV, per-layer embeddings, and experts."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import mlx.core as mx
+from msgspec import Struct, field
+
+from ..checkpoint.folder import CheckpointError, Json, parse
+from ..checkpoint.weights import Weights
+from ..layers.attention import AttentionStyle
+from ..layers.builder import Amount, Builder, Count
+from ..layers.decoder import block_names
+from ..layers.mlp import Experts, SparseMLP, check_choice, router
+from ..layers.rope import Rope, rope_fields_for
+from ..model import Model
+from ..ops.interface import GELU, Norm, Ops, Routing
+from . import gemma3
+
+_FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+
+
+class _HeadShape(Struct, forbid_unknown_fields=True):
+    head_dim: Count | None = None
+    num_key_value_heads: Count | None = None
+
+
+class Config(gemma3.GemmaConfig, kw_only=True):
+    vocab_size: Count = 262144
+    sliding_window: Count | None = 512
+    global_head_dim: Count = 512
+    num_global_key_value_heads: Count | None = None
+    # What transformers saves in place of the two above, by the layer's number.
+    per_layer_config: dict[str, _HeadShape] | None = None
+    attention_k_eq_v: bool = False
+    num_kv_shared_layers: Amount = 0
+    use_double_wide_mlp: bool = False
+    layer_input_size: Amount = field(default=256, name="hidden_size_per_layer_input")
+    vocab_size_per_layer_input: Amount = 262144
+    enable_moe_block: bool = False
+    num_experts: Count = 1
+    top_k_experts: Count = 1
+    moe_intermediate_size: Count = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice(self.top_k_experts, self.num_experts)
+        if self.layer_input_size and self.vocab_size_per_layer_input < self.vocab_size:
+            raise ValueError("vocab_size_per_layer_input is less than vocab_size")
+        if any(self.num_attention_heads % self.heads(n)[0] for n in range(self.num_hidden_layers)):
+            raise ValueError("num_attention_heads is not a multiple of each layer's KV heads")
+
+    def window_of(self, layer: int) -> int | None:
+        return None if layer == self.num_hidden_layers - 1 else super().window_of(layer)
+
+    def borrows(self, layer: int) -> bool:
+        return layer >= self.num_hidden_layers - self.num_kv_shared_layers
+
+    def heads(self, layer: int) -> tuple[int, int]:
+        """The number of KV heads, and the size of a head."""
+        own = _HeadShape()
+        if self.per_layer_config is not None:
+            own = {int(key): each for key, each in self.per_layer_config.items()}.get(layer, own)
+        elif not self.window_of(layer):
+            fewer = self.num_global_key_value_heads if self.attention_k_eq_v else None
+            own = _HeadShape(self.global_head_dim, fewer)
+        return own.num_key_value_heads or self.kv_heads, own.head_dim or self.head_size
+
+
+class ExpertsBeside:
+    """Adds experts' output to the dense MLP's. They read the residual through their own norms."""
+
+    def __init__(self, builder: Builder[Config], name: str) -> None:
+        config, weights, count = builder.config, builder.weights, builder.config.num_experts
+        scale = weights.floats(f"{name}.router.scale", (builder.width,)) * builder.width**-0.5
+        self.before_router = Norm(weights.hold(scale), config.rms_norm_eps)
+        self.before = builder.norm(f"{name}.pre_feedforward_layernorm_2")
+        self.after_dense = builder.norm(f"{name}.post_feedforward_layernorm_1")
+        self.after = builder.norm(f"{name}.post_feedforward_layernorm_2")
+        scales = weights.array(f"{name}.router.per_expert_scale", count)
+        self.mlp = SparseMLP(
+            router(builder, {f"{name}.router.proj": count}),
+            Routing(count, config.top_k_experts, scales=scales),
+            Experts(builder, f"{name}.experts", count, config.moe_intermediate_size, GELU),
+        )
+
+    def __call__(self, residual: mx.array, dense: mx.array, ops: Ops) -> mx.array:
+        sparse = self.mlp(self.before(residual), ops, routed_by=self.before_router(residual))
+        return self.after_dense(dense) + self.after(sparse)
+
+
+class InputGate:
+    """Lets a block's own embedding of the token into the residual."""
+
+    def __init__(self, builder: Builder[Config], name: str) -> None:
+        weights, width, size = builder.weights, builder.width, builder.config.layer_input_size
+        self.gate = weights.matrix(f"{name}.per_layer_input_gate", size, width)
+        self.project = weights.matrix(f"{name}.per_layer_projection", width, size)
+        self.after = builder.norm(f"{name}.post_per_layer_input_norm")
+
+    def __call__(self, residual: mx.array, own_input: mx.array, ops: Ops) -> mx.array:
+        gate_up = mx.concatenate([self.gate(residual), own_input], axis=1)
+        return self.project(ops.activate(gate_up, GELU))
+
+
+class Block(gemma3.Block):
+    def __init__(
+        self, builder: Builder[Config], name: str, style: AttentionStyle, inner: int
+    ) -> None:
+        super().__init__(builder, name, style, inner)
+        self.experts = ExpertsBeside(builder, name) if builder.config.enable_moe_block else None
+        self.input_gate = InputGate(builder, name) if builder.config.layer_input_size else None
+        self.scalar = builder.weights.array(f"{name}.layer_scalar", 1)
+
+    def __call__(
+        self, residual: mx.array, x: mx.array, own_input: mx.array | None, norm: Norm, ops: Ops
+    ) -> tuple[mx.array, mx.array]:
+        residual, x = self.attend(residual, x, ops)
+        update, after = self.mlp(x, ops), self.after_mlp
+        if self.experts:
+            update = self.experts(residual, update, ops)
+        if self.input_gate and own_input is not None:
+            residual = residual + after(update)
+            update, after = self.input_gate(residual, own_input, ops), self.input_gate.after
+        return ops.add_norm(residual, update, norm, after, self.scalar)
+
+
+class GemmaWithLayerInputs(gemma3.Gemma):
+    def __init__(self, builder: Builder[Config], blocks: Sequence[Block]) -> None:
+        super().__init__(builder, blocks)
+        weights, self._size = builder.weights, builder.config.layer_input_size
+        rows, total = builder.config.vocab_size_per_layer_input, len(blocks) * self._size
+        self._table = weights.matrix("model.embed_tokens_per_layer", rows, total)
+        self._project = weights.matrix("model.per_layer_model_projection", total, builder.width)
+        self._after = builder.norm("model.per_layer_projection_norm", self._size)
+
+    def layer_inputs(self, tokens: mx.array, embedded: mx.array) -> Sequence[mx.array | None]:
+        projected = self._project(embedded) * embedded.shape[1] ** -0.5
+        projected = self._after(mx.unflatten(projected, 1, (-1, self._size))).flatten(1)
+        inputs = (projected + self._table.rows(tokens) * self._size**0.5) * 0.5**0.5
+        return [inputs[:, at : at + self._size] for at in range(0, inputs.shape[1], self._size)]
+
+
+def build(fields: Json, weights: Weights) -> Model:
+    is_unified = str(fields["model_type"]).startswith("gemma4_unified")
+    defaults = {"hidden_size_per_layer_input": 0, "sliding_window": 1024} if is_unified else {}
+    config = parse(defaults | fields, Config)
+    builder = Builder(config, weights)
+    weights.rename(r"\.experts\.switch_glu\.", ".experts.")
+    weights.rename(r"(\.experts\.\w+_proj)$", r"\1.weight")
+
+    @cache
+    def rope(slides: bool, size: int) -> Rope:
+        kind = "sliding_attention" if slides else "full_attention"
+        own = rope_fields_for(kind, fields, {} if slides else {"rope_parameters": _FULL_ROPE})
+        return Rope(own, size, config.max_position_embeddings, theta=1e4)
+
+    blocks: list[Block] = []
+    last_state: dict[tuple[int | None, int, int], int] = {}  # Of each kind of layer.
+    for layer, name in enumerate(block_names(config)):
+        window, (kv, size) = config.window_of(layer), config.heads(layer)
+        kind, borrows = (window, kv, size), config.borrows(layer)
+        if borrows and kind not in last_state:
+            raise CheckpointError(f"config.json: layer {layer} has no layer to share KV with")
+        if borrows:  # Published files carry these all the same.
+            weights.skip(rf"^{name}\.self_attn\.(k_proj|v_proj|k_norm)\.")
+        style = AttentionStyle(
+            rope=rope(bool(window), size),
+            window=window,
+            kv_heads=kv,
+            head_size=size,
+            scale=1.0,
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            qk_norm=True,
+            value_norm=True,
+            values_from_keys=config.attention_k_eq_v and not window,
+            borrows=last_state[kind] if borrows else None,
+        )
+        inner = config.intermediate_size * (2 if borrows and config.use_double_wide_mlp else 1)
+        blocks.append(Block(builder, name, style, inner))
+        if not borrows:
+            last_state[kind] = blocks[-1].attention.heads.state
+    if config.layer_input_size:
+        return GemmaWithLayerInputs(builder, blocks)
+    return gemma3.Gemma(builder, blocks)

@@ -1,0 +1,70 @@
+"""gpt-oss: attention with sinks, every other layer in a window, and experts with biases."""
+
+import mlx.core as mx
+
+from ..checkpoint.folder import Json, parse
+from ..checkpoint.weights import Weights
+from ..layers.attention import Attention, AttentionStyle
+from ..layers.builder import Builder, Count, DecoderConfig
+from ..layers.decoder import Decoder, Layer
+from ..layers.mlp import Experts, SparseMLP, check_choice, router
+from ..layers.rope import Rope
+from ..model import Model
+from ..ops.interface import Activation, Routing
+
+
+class Config(DecoderConfig, kw_only=True):
+    intermediate_size: Count
+    num_local_experts: Count
+    num_experts_per_tok: Count = 4
+    head_dim: Count | None = 64
+    max_position_embeddings: Count = 131072
+    sliding_window: Count | None = 128
+    rms_norm_eps: float = 1e-5
+    attention_bias: bool = True
+    swiglu_limit: float = 7.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice(self.num_experts_per_tok, self.num_local_experts)
+
+
+def _respell(weights: Weights) -> None:
+    for name in weights.matching(r"\.experts\.\w+_proj$"):  # Unquantized, inputs come first.
+        weights.convert(name, lambda stack: stack.swapaxes(1, 2))
+    for name in weights.matching(r"_proj_blocks$"):  # These bytes are MLX's mxfp4 already.
+        weights.convert(name, lambda blocks: blocks.flatten(2).view(mx.uint32))
+    weights.rename(r"(\.experts\.\w+_proj)(_blocks)?$", r"\1.weight")
+    weights.rename(r"_proj_(scales|bias)$", r"_proj.\1")
+
+
+def build(fields: Json, weights: Weights) -> Model:
+    config = parse(fields, Config)
+    builder = Builder(config, weights)
+    _respell(weights)
+    rope = Rope(fields, config.head_size, config.max_position_embeddings, theta=1.5e5)
+    activation = Activation(slope=1.702, limit=config.swiglu_limit, up_offset=1.0)
+    count = config.num_local_experts
+
+    def layers_of(layer: int, name: str) -> tuple[Layer, Layer]:
+        style = AttentionStyle(
+            rope=rope,
+            window=config.window(layer, by_default=layer % 2 == 0),
+            qkv_bias=config.attention_bias,
+            output_bias=config.attention_bias,
+            sinks=True,
+        )
+        experts = Experts(
+            builder,
+            f"{name}.mlp.experts",
+            count,
+            config.intermediate_size,
+            activation,
+            bias=True,
+            interleaved=True,
+        )
+        logits = router(builder, {f"{name}.mlp.router": count}, bias=True)
+        mlp = SparseMLP(logits, Routing(count, config.num_experts_per_tok), experts)
+        return Attention(builder, f"{name}.self_attn", style), mlp
+
+    return Decoder(builder, rope.max_positions, layers_of)

@@ -1,0 +1,126 @@
+"""Qwen3-Next, Qwen3.5 and 3.6: mostly gated delta nets, with gated full attention between."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+
+from ...cache.layout import FixedState
+from ..checkpoint.folder import Json, parse
+from ..checkpoint.stored import Stored
+from ..checkpoint.weights import Weights
+from ..layers.attention import Attention
+from ..layers.builder import Builder, Count
+from ..layers.decoder import Decoder, Layer
+from ..layers.rope import Rope
+from ..model import Model
+from ..ops.interface import DeltaHeads, Norm, Ops
+from . import qwen3_moe
+from .qwen3 import attention_style
+
+
+class Config(qwen3_moe.Config, kw_only=True):
+    model_type: str
+    head_dim: Count | None = 256
+    norm_topk_prob: bool = True
+    full_attention_interval: Count = 4
+    linear_num_key_heads: Count = 16
+    linear_num_value_heads: Count = 32
+    linear_key_head_dim: Count = 128
+    linear_value_head_dim: Count = 128
+    linear_conv_kernel_dim: Count = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("linear_num_value_heads is not a multiple of linear_num_key_heads")
+        if self.linear_conv_kernel_dim < 2:
+            raise ValueError("linear_conv_kernel_dim is less than 2")
+        if not self.linear_layers:
+            raise ValueError("no layer is of the type linear_attention")
+
+    @property
+    def known_layer_types(self) -> tuple[str, ...]:
+        return "full_attention", "linear_attention"
+
+    @property
+    def linear_layers(self) -> list[int]:
+        if self.layer_types:
+            return [n for n, kind in enumerate(self.layer_types) if kind == "linear_attention"]
+        return [n for n in range(self.num_hidden_layers) if (n + 1) % self.full_attention_interval]
+
+    @property
+    def key_width(self) -> int:
+        return self.linear_num_key_heads * self.linear_key_head_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.linear_num_value_heads * self.linear_value_head_dim
+
+
+class GatedDeltaNet:
+    def __init__(self, builder: Builder[Config], name: str, *, is_raw: bool) -> None:
+        config, weights = builder.config, builder.weights
+        count, taps = config.linear_num_value_heads, config.linear_conv_kernel_dim
+        key_size, value_size = config.linear_key_head_dim, config.linear_value_head_dim
+        channels = 2 * config.key_width + config.value_width
+        self.project = weights.join(_projections(builder, name))
+        self.output = weights.linear({f"{name}.out_proj": builder.width}, config.value_width)
+        filters = weights.floats(
+            f"{name}.conv1d.weight", (channels, 1, taps) if is_raw else (channels, taps, 1)
+        )
+        self.heads = DeltaHeads(
+            tail_state=builder.declare(FixedState((taps - 1, channels), weights.dtype_name)),
+            matrix_state=builder.declare(FixedState((count, value_size, key_size), "float32")),
+            keys=config.linear_num_key_heads,
+            values=count,
+            key_size=key_size,
+            value_size=value_size,
+            filters=weights.hold(filters.flatten(1).T),
+            rates=weights.hold(mx.exp(weights.floats(f"{name}.A_log", (count,), mx.float32))),
+            step_bias=weights.array(f"{name}.dt_bias", count, dtype=mx.float32),
+            # The one norm that is never stored shifted.
+            norm=Norm(weights.array(f"{name}.norm.weight", value_size), config.rms_norm_eps),
+        )
+
+    def __call__(self, x: mx.array, ops: Ops) -> mx.array:
+        return self.output(ops.delta_net(self.project(x), self.heads))
+
+
+def _projections(builder: Builder[Config], name: str) -> list[Stored]:
+    """In the order that `Ops.delta_net` takes: q, k, v, z, b, a."""
+    config, weights = builder.config, builder.weights
+    keys, values, count = config.key_width, config.value_width, config.linear_num_value_heads
+    if config.model_type != "qwen3_next":
+        sizes = {"qkv": 2 * keys + values, "z": values, "b": count, "a": count}
+        return [weights.stored(f"{name}.in_proj_{p}", n, builder.width) for p, n in sizes.items()]
+
+    def ungrouped(part: str, *sizes: int) -> Stored:
+        """Qwen3-Next keeps together all the rows that belong to one key head."""
+        by_head = np.arange(sum(sizes)).reshape(config.linear_num_key_heads, -1)
+        columns = np.split(by_head, np.cumsum(sizes) // len(by_head), axis=1)
+        stored = weights.stored(f"{name}.in_proj_{part}", sum(sizes), builder.width)
+        return stored.rows(np.concatenate(columns, axis=None))
+
+    return [ungrouped("qkvz", keys, keys, values, values), ungrouped("ba", count, count)]
+
+
+def build(fields: Json, weights: Weights) -> Model:
+    config = parse(fields, Config)
+    weights.skip(r"^(model\.)?mtp\.")
+    qwen3_moe.respell_experts(weights)
+    # Converting for MLX shifts the norms and turns the filters, so the one tells of the other.
+    filters = weights.shape_of(f"model.layers.{config.linear_layers[0]}.linear_attn.conv1d.weight")
+    is_raw = not filters or filters[-1] != 1
+    builder = Builder(config, weights, shifts_norms=is_raw)
+    rope_fields = {"partial_rotary_factor": 0.25} | fields
+    rope = Rope(rope_fields, config.head_size, config.max_position_embeddings, theta=1e4)
+    style = replace(attention_style(config, rope, window=None), gated=True)
+
+    def layers_of(layer: int, name: str) -> tuple[Layer, Layer]:
+        mlp = qwen3_moe.feed_forward(builder, layer, f"{name}.mlp")
+        if layer in config.linear_layers:
+            return GatedDeltaNet(builder, f"{name}.linear_attn", is_raw=is_raw), mlp
+        return Attention(builder, f"{name}.self_attn", style), mlp
+
+    return Decoder(builder, rope.max_positions, layers_of)

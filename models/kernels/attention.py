@@ -1,0 +1,120 @@
+"""Launches the kernels of attention over paged keys and values."""
+
+import math
+
+import mlx.core as mx
+
+from ..ops.addressing import power_of_two_above
+from ..ops.interface import Heads
+from ..ops.tables import SPARE_SPANS, AttentionTables
+from .dialect import LANES
+from .library import WARPS, Kernels, pack_for
+
+# More query heads at once would not fit a lane's registers, or Apple's 32 KiB of group memory.
+_MOST_HEADS_TOGETHER = 4
+_MOST_ELEMENTS_TOGETHER = 1024
+
+
+def heads_together(sharing: int, size: int) -> int:
+    """How many of the query heads that share keys one thread group takes."""
+    most = min(_MOST_HEADS_TOGETHER, max(1, _MOST_ELEMENTS_TOGETHER // size))
+    return max(count for count in range(1, most + 1) if sharing % count == 0)
+
+
+def rotate_and_store(
+    kernels: Kernels,
+    qkv: mx.array,
+    heads: Heads,
+    turns: tuple[mx.array, mx.array] | None,
+    slots: mx.array,
+    pool: mx.array,
+) -> mx.array:
+    """The queries, [rows, heads, size]. Whatever reads the stored rows must take them."""
+    (rows, width), (cosines, sines) = qkv.shape, turns or (None, None)
+    stored = 2 * heads.kv if heads.projections else 0
+    key_norm = heads.key_norm or heads.query_norm  # A layer that stores nothing has none.
+    return kernels.run(
+        "rotate_and_store",
+        qkv.dtype,
+        {
+            "qkv": qkv,
+            "query_norm": heads.query_norm.weight if heads.query_norm else None,
+            "key_norm": key_norm.weight if key_norm else None,
+            "cosines": cosines,
+            "sines": sines,
+            "slots": slots,
+            "pool": pool,
+        },
+        {"queries": ((rows, heads.queries, heads.size), qkv.dtype)},
+        (rows, math.ceil((heads.queries + stored) / WARPS)),
+        WIDTH=width,
+        QUERIES=heads.queries,
+        KV=heads.kv,
+        SIZE=heads.size,
+        PROJECTIONS=heads.projections,
+        ROTATED=heads.rope.size if heads.rope else 0,
+        NORMS_VALUES=heads.norms_values,
+        EPSILON=float(key_norm.epsilon if key_norm else 0),
+    )[0]
+
+
+def attend(
+    kernels: Kernels,
+    queries: mx.array,
+    rows: int,
+    heads: Heads,
+    pool: mx.array,
+    tables: AttentionTables,
+) -> mx.array:
+    """Attention for the first `rows` queries, [rows, heads * size]."""
+    dtype, spans = queries.dtype, rows + SPARE_SPANS
+    pack = pack_for(heads.size, dtype)
+    together = heads_together(heads.queries // heads.kv, heads.size)
+    (partials,) = kernels.run(
+        "attend",
+        dtype,
+        {"queries": queries, "pool": pool, "pages": tables["pages"], "spans": tables["spans"]},
+        {"partials": ((spans, heads.queries, heads.size + 2), mx.float32)},
+        (heads.queries // together, spans),
+        QUERIES=heads.queries,
+        KV=heads.kv,
+        SIZE=heads.size,
+        PAGE=pool.shape[1],
+        PACK=pack,
+        TEAM=min(LANES, power_of_two_above(heads.size // pack)),
+        TOGETHER=together,
+        SCALE=float(heads.scale),
+    )
+    return kernels.run(
+        "merge_spans",
+        dtype,
+        {"partials": partials, "bounds": tables["bounds"], "sinks": heads.sinks},
+        {"attended": ((rows, heads.queries * heads.size), dtype)},
+        (rows, heads.queries),
+        QUERIES=heads.queries,
+        SIZE=heads.size,
+    )[0]
+
+
+def gather(
+    kernels: Kernels,
+    queries: mx.array,
+    heads: Heads,
+    pool: mx.array,
+    pages: mx.array,
+    extent: mx.array,
+    count: int,
+) -> tuple[mx.array, mx.array]:
+    """Keys and values, [1, kv, count, size]. `extent` holds first token, end and `count`."""
+    keys, values = kernels.run(
+        "gather",
+        pool.dtype,
+        {"after": queries, "pool": pool, "pages": pages, "extent": extent},
+        dict.fromkeys(("keys", "values"), ((1, heads.kv, count, heads.size), pool.dtype)),
+        (count, 1),
+        KV=heads.kv,
+        SIZE=heads.size,
+        PAGE=pool.shape[1],
+        PACK=pack_for(heads.size, pool.dtype),
+    )
+    return keys, values

@@ -1,0 +1,45 @@
+// If row group_x completes a run of RATE tokens, pools, norms, turns and stores its entry.
+// Each lane takes a few neighbouring pairs of dimensions, with a running softmax for each.
+constexpr int TURNS = (SIZE / 2 + WARPS * 32 - 1) / (WARPS * 32), PARTS = GROUPS * SIZE;
+SHARED float scratch[WARPS];
+const int start = token_starts[group_x], end = positions[group_x] + 1;
+if (start < 0 || end % RATE != 0) return;
+const int first = end - GROUPS * RATE;
+
+float pooled[TURNS][2], squares = 0.0f;
+UNROLL for (int turn = 0; turn < TURNS; turn++) {
+  const int pair = (turn * WARPS + warp) * 32 + lane;
+  if (2 * pair >= SIZE) continue;
+  float top[2] = {LOWEST, LOWEST}, total[2] = {}, sum[2] = {};
+  for (int token = first < 0 ? 0 : first; token < end; token++) {
+    const int column = (token - first) / RATE * SIZE + 2 * pair;
+    const DEVICE T* from = token_pool + SLOT(token_pages, start, token, PAGE) * 2 * PARTS + column;
+    UNROLL for (int i = 0; i < 2; i++) {
+      const float gate = float(from[PARTS + i]) + place_bias[token % RATE * PARTS + column + i];
+      const float new_top = MAX(top[i], gate);
+      const float fade = EXP(top[i] - new_top), part = EXP(gate - new_top);
+      top[i] = new_top;
+      total[i] = total[i] * fade + part;
+      sum[i] = sum[i] * fade + part * float(from[i]);
+    }
+  }
+  UNROLL for (int i = 0; i < 2; i++) {
+    pooled[turn][i] = sum[i] / total[i];
+    squares += pooled[turn][i] * pooled[turn][i];
+  }
+}
+GROUP_SUM(squares, scratch);
+const float scale = RSQRT(squares / SIZE + EPSILON);
+
+const long slot = SLOT(entry_pages, entry_starts[group_x], end / RATE - 1, ENTRY_PAGE);
+DEVICE T* to = (DEVICE T*)entry_pool + slot * SIZE;
+UNROLL for (int turn = 0; turn < TURNS; turn++) {
+  const int pair = (turn * WARPS + warp) * 32 + lane, turning = pair - (SIZE / 2 - PAIRS);
+  if (2 * pair >= SIZE) continue;
+  const float even = pooled[turn][0] * scale * float(weight[2 * pair]);
+  const float odd = pooled[turn][1] * scale * float(weight[2 * pair + 1]);
+  const float cosine = turning < 0 ? 1.0f : float(cosines[long(group_x) * PAIRS + turning]);
+  const float sine = turning < 0 ? 0.0f : float(sines[long(group_x) * PAIRS + turning]);
+  to[2 * pair] = T(even * cosine - odd * sine);
+  to[2 * pair + 1] = T(odd * cosine + even * sine);
+}

@@ -1,0 +1,44 @@
+// The delta net's causal convolution and SiLU, after which queries and keys get unit length.
+// group_x is the piece. Each warp takes one head through all its rows, so it alone touches that
+// head's tail, and the page read may be the page written.
+constexpr int OWN = ((KEY_SIZE > VALUE_SIZE ? KEY_SIZE : VALUE_SIZE) + 31) / 32, TAIL = TAPS - 1;
+const long first = runs[group_x * 4], end = first + runs[group_x * 4 + 1];
+const long page_read = runs[group_x * 4 + 2], page_written = runs[group_x * 4 + 3];
+const int head = group_y * WARPS + warp;
+if (head >= 2 * KEYS + VALUES || first == end) return;
+const bool is_value = head >= 2 * KEYS;
+const int size = is_value ? VALUE_SIZE : KEY_SIZE;
+const int start = is_value ? 2 * KEYS * KEY_SIZE + (head - 2 * KEYS) * VALUE_SIZE : head * KEY_SIZE;
+#define EACH_CHANNEL \
+  UNROLL for (int i = 0, channel = start + lane; i < OWN; i++, channel += 32) if (channel < start + size)
+
+float taps[OWN][TAPS], recent[OWN][TAPS];
+EACH_CHANNEL {
+  UNROLL for (int t = 0; t < TAPS; t++) taps[i][t] = float(filters[t * CHANNELS + channel]);
+  UNROLL for (int t = 0; t < TAIL; t++) {
+    recent[i][t] = page_read < 0 ? 0.0f : float(pool[(page_read * TAIL + t) * CHANNELS + channel]);
+  }
+}
+
+for (long row = first; row < end; row++) {
+  float results[OWN], squares = 0.0f;
+  EACH_CHANNEL {
+    recent[i][TAIL] = float(projected[row * WIDTH + channel]);
+    float sum = 0.0f;
+    UNROLL for (int t = 0; t < TAPS; t++) sum += taps[i][t] * recent[i][t];
+    UNROLL for (int t = 0; t < TAIL; t++) recent[i][t] = recent[i][t + 1];
+    results[i] = sum * SIGMOID(sum);
+    squares += results[i] * results[i];
+  }
+  float scale = 1.0f;
+  if (!is_value) scale = RSQRT(LANE_SUM(squares) + EPSILON) * (head < KEYS ? QUERY_SCALE : 1.0f);
+  EACH_CHANNEL mixed[row * CHANNELS + channel] = results[i] * scale;
+}
+
+if (page_written < 0) return;
+EACH_CHANNEL {
+  UNROLL for (int t = 0; t < TAIL; t++) {
+    ((DEVICE T*)pool)[(page_written * TAIL + t) * CHANNELS + channel] = T(recent[i][t]);
+  }
+}
+#undef EACH_CHANNEL

@@ -1,0 +1,69 @@
+"""Grouped-query attention over paged keys and values."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from ...cache.layout import Alias, PagedRows
+from ..ops.interface import Heads, Ops
+from .builder import Builder, DecoderConfig
+from .rope import Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionStyle:
+    """The ways in which attention layers differ."""
+
+    rope: Rope | None
+    window: int | None = None
+    kv_heads: int | None = None  # These three default to what the config implies.
+    head_size: int | None = None
+    scale: float | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False
+    value_norm: bool = False
+    values_from_keys: bool = False
+    sinks: bool = False
+    gated: bool = False  # Each head of `q_proj` is a query, then a gate on that head's output.
+    borrows: int | None = None  # The state of an earlier layer, whose keys and values it reads.
+
+
+class Attention:
+    def __init__(self, builder: Builder[DecoderConfig], name: str, style: AttentionStyle) -> None:
+        config, weights, width = builder.config, builder.weights, builder.width
+        queries, kv = config.num_attention_heads, style.kv_heads or config.kv_heads
+        size, stores = style.head_size or config.head_size, style.borrows is None
+        own = ("k_proj" if style.values_from_keys else "k_proj v_proj").split() if stores else []
+        query_width = queries * size * (2 if style.gated else 1)
+        parts = [weights.stored(f"{name}.q_proj", query_width, width, bias=style.qkv_bias)]
+        parts += [weights.stored(f"{name}.{p}", kv * size, width, bias=style.qkv_bias) for p in own]
+        if style.gated:
+            rows = np.arange(query_width).reshape(queries, 2, size)
+            parts = [parts[0].rows(rows[:, 0]), *parts[1:], parts[0].rows(rows[:, 1])]
+        self.qkv, self._gated = weights.join(parts), style.gated
+        self.output = weights.linear(
+            {f"{name}.o_proj": width}, queries * size, bias=style.output_bias
+        )
+        rows = PagedRows((2, kv, size), weights.dtype_name, style.window)
+        self.heads = Heads(
+            state=builder.declare(rows if style.borrows is None else Alias(style.borrows)),
+            queries=queries,
+            kv=kv,
+            size=size,
+            scale=style.scale or size**-0.5,
+            rope=style.rope,
+            query_norm=builder.norm(f"{name}.q_norm", size) if style.qk_norm else None,
+            key_norm=builder.norm(f"{name}.k_norm", size) if style.qk_norm and stores else None,
+            norms_values=style.value_norm,
+            projections=len(own),
+            sinks=weights.array(f"{name}.sinks", queries) if style.sinks else None,
+        )
+
+    def __call__(self, x: mx.array, ops: Ops) -> mx.array:
+        qkv = self.qkv(x)
+        attended = ops.attend(qkv, self.heads)
+        if self._gated:
+            attended = attended * mx.sigmoid(qkv[:, -attended.shape[1] :])
+        return self.output(attended)

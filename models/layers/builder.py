@@ -1,0 +1,79 @@
+"""What every layer is built from: the settings that all families have, and the weights."""
+
+from typing import Annotated, Generic, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from ...cache.layout import State
+from ..checkpoint.weights import Weights
+from ..ops.interface import Norm
+
+Count = Annotated[int, Meta(gt=0)]
+Amount = Annotated[int, Meta(ge=0)]
+
+
+class DecoderConfig(Struct, kw_only=True):
+    vocab_size: Count
+    hidden_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Count = 2048
+    rms_norm_eps: float = 1e-6
+    hidden_act: Literal["silu"] = "silu"
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    layer_types: list[str] | None = None
+    sliding_window: Count | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types does not have num_hidden_layers entries")
+        if unknown := set(self.layer_types or ()) - set(self.known_layer_types):
+            raise ValueError(f"layer_types has {min(unknown)!r}, which this architecture lacks")
+
+    @property
+    def known_layer_types(self) -> tuple[str, ...]:
+        return "full_attention", "sliding_attention"
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def window(self, layer: int, *, by_default: bool) -> int | None:
+        """The layer's window. `by_default` says whether it slides if `layer_types` is absent."""
+        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else by_default
+        return self.sliding_window if slides else None
+
+
+Config_co = TypeVar("Config_co", bound=DecoderConfig, covariant=True)
+
+
+class Builder(Generic[Config_co]):
+    """With `shifts_norms`, the checkpoint holds each norm's weight less one."""
+
+    def __init__(self, config: Config_co, weights: Weights, *, shifts_norms: bool = False) -> None:
+        self._config, self._shifts_norms = config, shifts_norms
+        self.weights, self.width = weights, config.hidden_size
+        self.states: list[State] = []
+
+    @property
+    def config(self) -> Config_co:
+        return self._config
+
+    def declare(self, state: State) -> int:
+        """The number by which operations know this state."""
+        self.states.append(state)
+        return len(self.states) - 1
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        weight = self.weights.floats(f"{name}.weight", (size or self.width,))
+        weight = weight + 1 if self._shifts_norms else weight
+        return Norm(self.weights.hold(weight), self.config.rms_norm_eps)

@@ -1,0 +1,99 @@
+"""The pre-norm decoder: in each block one layer mixes tokens and another transforms each."""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from ..checkpoint.weights import Weights
+from ..ops.interface import Ops
+from .attention import Attention, AttentionStyle
+from .builder import Builder, Count, DecoderConfig
+from .mlp import GatedMLP
+
+Layer = Callable[[mx.array, Ops], mx.array]
+
+
+class DenseConfig(DecoderConfig, kw_only=True):
+    intermediate_size: Count
+    mlp_bias: bool = False
+
+
+class LanguageModel:
+    """The two ends that every architecture has. A subclass adds blocks, and `hidden`."""
+
+    def __init__(self, builder: Builder[DecoderConfig], max_positions: int) -> None:
+        config, weights = builder.config, builder.weights
+        self.vocab_size, self.max_positions = config.vocab_size, max_positions
+        self.states = builder.states
+        self.embedding = weights.matrix("model.embed_tokens", self.vocab_size, builder.width)
+        self.norm = builder.norm("model.norm")
+        if config.tie_word_embeddings:
+            weights.skip(r"^lm_head\.")
+            self.head = self.embedding
+        else:
+            self.head = weights.matrix("lm_head", self.vocab_size, builder.width)
+        weights.skip(r"rotary_emb\.inv_freq")
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        return self.head(hidden)
+
+
+class Block:
+    def __init__(
+        self, builder: Builder[DecoderConfig], name: str, attention: Layer, mlp: Layer
+    ) -> None:
+        self.attention, self.mlp = attention, mlp
+        self.attention_norm = builder.norm(f"{name}.input_layernorm")
+        self.mlp_norm = builder.norm(f"{name}.post_attention_layernorm")
+
+    def __call__(self, residual: mx.array, update: mx.array, ops: Ops) -> tuple[mx.array, mx.array]:
+        """An update is added by whoever norms next, so that the two share one pass."""
+        residual, x = ops.add_norm(residual, update, self.attention_norm)
+        residual, x = ops.add_norm(residual, self.attention(x, ops), self.mlp_norm)
+        return residual, self.mlp(x, ops)
+
+
+class Decoder(LanguageModel):
+    """`layers_of` gives a block's two layers, from its number and its name."""
+
+    def __init__(
+        self,
+        builder: Builder[DecoderConfig],
+        max_positions: int,
+        layers_of: Callable[[int, str], tuple[Layer, Layer]],
+    ) -> None:
+        super().__init__(builder, max_positions)
+        self.blocks = [
+            Block(builder, name, *layers_of(layer, name))
+            for layer, name in enumerate(block_names(builder.config))
+        ]
+
+    def hidden(self, tokens: mx.array, ops: Ops) -> mx.array:
+        update = self.embedding.rows(tokens)
+        residual = mx.zeros_like(update)
+        for block in self.blocks:
+            residual, update = block(residual, update, ops)
+        return ops.add_norm(residual, update, self.norm)[1]
+
+
+def block_names(config: DecoderConfig) -> list[str]:
+    return [f"model.layers.{layer}" for layer in range(config.num_hidden_layers)]
+
+
+def dense_decoder(
+    config: DenseConfig, weights: Weights, style_of: Callable[[int], AttentionStyle]
+) -> Decoder:
+    builder = Builder(config, weights)
+    styles = [style_of(layer) for layer in range(config.num_hidden_layers)]
+    max_positions = max(
+        style.rope.max_positions if style.rope else config.max_position_embeddings
+        for style in styles
+    )
+
+    def layers_of(layer: int, name: str) -> tuple[Layer, Layer]:
+        return (
+            Attention(builder, f"{name}.self_attn", styles[layer]),
+            GatedMLP(builder, f"{name}.mlp", config.intermediate_size, bias=config.mlp_bias),
+        )
+
+    return Decoder(builder, max_positions, layers_of)

@@ -1,0 +1,52 @@
+"""A matrix for each expert, [experts, outputs, inputs], of which a row meets those it chose."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import mlx.core as mx
+
+from .linear import Format, with_biases
+
+
+class Pairs(NamedTuple):
+    """Which expert takes which row. Without `rows`, row i is pair i's and `experts` is sorted."""
+
+    experts: mx.array
+    rows: mx.array | None
+
+
+class Stack(Protocol):
+    def __call__(self, x: mx.array, pairs: Pairs, /) -> mx.array:
+        """From [..., 1, inputs] to [*pairs, 1, outputs]."""
+        ...
+
+
+class DenseStack:
+    def __init__(self, transposed: mx.array) -> None:
+        self.transposed = transposed
+
+    def __call__(self, x: mx.array, pairs: Pairs, /) -> mx.array:
+        experts, rows = pairs
+        return mx.gather_mm(x, self.transposed, rows, experts, sorted_indices=rows is None)
+
+
+class QuantizedStack:
+    def __init__(self, arrays: Sequence[mx.array], form: Format) -> None:
+        self._arrays, self._form = arrays, form
+
+    def __call__(self, x: mx.array, pairs: Pairs, /) -> mx.array:
+        experts, rows = pairs
+        return mx.gather_qmm(
+            x, *with_biases(self._arrays), rows, experts, **self._form, sorted_indices=rows is None
+        )
+
+
+class JoinedStack:
+    """Several stacks' outputs side by side, plus each expert's bias."""
+
+    def __init__(self, stacks: Sequence[Stack], bias: mx.array | None) -> None:
+        self._stacks, self._bias = stacks, bias
+
+    def __call__(self, x: mx.array, pairs: Pairs, /) -> mx.array:
+        y = mx.concatenate([stack(x, pairs) for stack in self._stacks], axis=-1)
+        return y if self._bias is None else y + self._bias[pairs.experts[..., None]]

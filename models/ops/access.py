@@ -1,0 +1,79 @@
+"""Reads and writes the pools for the plain operations.
+
+MLX copies a whole pool to write into it while any read holds it. So a state is written in one
+scatter, and either before it is read or after the reads have been evaluated.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from ...cache.arrays import evaluate, from_numpy, numpy_view
+from ...cache.layout import Group
+from ...cache.pools import Pools
+from ..plan import Piece
+from .addressing import NO_PAGE, Indexes, fixed_pages, page_table, slots
+
+
+class Access:
+    def __init__(self, pieces: Sequence[Piece], pools: Pools) -> None:
+        self.pieces, self.pools = pieces, pools
+
+    def with_rows(self) -> Iterator[tuple[Piece, slice]]:
+        """Each piece, and its rows of the step."""
+        row = 0
+        for piece in self.pieces:
+            yield piece, slice(row, row := row + len(piece.tokens))
+
+    def group(self, state: int) -> Group:
+        return self.pools.layout.groups[self.pools.layout.group_numbers[state]]
+
+    def pool(self, state: int) -> mx.array:
+        return self.pools.arrays[self.pools.layout.owners[state]]
+
+    def read_rows(self, state: int, piece: Piece, start: int, end: int) -> mx.array:
+        pages, offsets = self._places(state, piece, start, end)
+        return self.pool(state)[from_numpy(pages), from_numpy(offsets)]
+
+    def write_rows(self, state: int, rows: mx.array, rate: int = 1) -> None:
+        """One row for every `rate` tokens that the pieces complete."""
+        places = (self._places(state, p, p.start // rate, p.end // rate) for p in self.pieces)
+        self.write(state, tuple(map(np.concatenate, zip(*places, strict=True))), rows)
+
+    def read_fixed(self, state: int) -> list[mx.array]:
+        """What each piece starts from."""
+        pool = self.pool(state)
+        found = [
+            mx.zeros(pool.shape[1:], pool.dtype) if page == NO_PAGE else pool[mx.array(page)]
+            for page, _ in self._fixed_pages(state)
+        ]
+        evaluate(found)
+        return found
+
+    def write_fixed(self, state: int, values: list[mx.array]) -> None:
+        pages = np.array([page for _, page in self._fixed_pages(state)], np.int32)
+        self.write(state, (pages,), mx.stack(values))
+        self.finish(state)
+
+    def finish(self, state: int) -> None:
+        """Complete a write that nothing in this step reads."""
+        evaluate(self.pool(state))
+
+    def write(self, state: int, places: tuple[Indexes, ...], values: mx.array) -> None:
+        self.pool(state)[tuple(map(from_numpy, places))] = values
+
+    def _places(self, state: int, piece: Piece, start: int, end: int) -> tuple[Indexes, Indexes]:
+        table, group = page_table(piece, self.pools.layout.group_numbers[state]), self.group(state)
+        return np.divmod(slots(table, group, start, end), np.int32(group.page_shape[0]))
+
+    def _fixed_pages(self, state: int) -> list[tuple[int, int]]:
+        number = self.pools.layout.group_numbers[state]
+        return [fixed_pages(piece, number, self.group(state)) for piece in self.pieces]
+
+
+class CpuAccess(Access):
+    """Needs float32. It writes the pools through NumPy views, so they are never copied."""
+
+    def write(self, state: int, places: tuple[Indexes, ...], values: mx.array) -> None:
+        numpy_view(self.pool(state))[places] = numpy_view(values)
