@@ -20,7 +20,7 @@ from itertools import groupby
 from pathlib import Path
 
 from clients import Server, Stream, treadle
-from shapes import SHAPES, kv_values_per_token, write_checkpoint
+from shapes import kv_values_per_token, vocabulary_of, write_checkpoint
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,12 @@ class Workload:
     shape: str
     contexts: list[int]
     reply: int = 192
+    has_peer: bool = True
 
     def prompts(self, run: int) -> list[list[int]]:
         """New tokens in each run, so that nothing comes from a cache."""
         chance = random.Random(f"{self.contexts} {run}")
-        vocabulary = range(SHAPES[self.shape]["vocab_size"])
+        vocabulary = range(vocabulary_of(self.shape))
         return [chance.choices(vocabulary, k=length) for length in self.contexts]
 
 
@@ -41,6 +42,12 @@ WORKLOADS = {
     "one": Workload("qwen3-8b", [512]),
     "even": Workload("qwen3-8b", [1024] * 32),
     "ragged": Workload("qwen3-0.6b", [16384] + [_chance.randrange(128, 1024) for _ in range(31)]),
+    "gemma-1": Workload("gemma4-26b-a4b", [512]),
+    "gemma-16": Workload("gemma4-26b-a4b", [512] * 16),
+    "qwen-1": Workload("qwen3.6-35b-a3b", [512]),
+    "qwen-16": Workload("qwen3.6-35b-a3b", [512] * 16),
+    "deepseek-1": Workload("deepseek-v4-4-layers", [4096], has_peer=False),
+    "deepseek-16": Workload("deepseek-v4-4-layers", [512] * 16, has_peer=False),
     "smoke": Workload("tiny", [40, 20], reply=48),
 }
 
@@ -69,8 +76,9 @@ def run_treadle(server: Server, workload: Workload, run: int) -> dict[str, float
     held = sum(workload.contexts) + sum(len(stream.arrivals) for stream in streams)
     status = server.status()
     client.join()
-    value_bytes = 4 if status["operations"] == "numpy" else 2
-    ideal = held * kv_values_per_token(workload.shape) * value_bytes
+    if (values := kv_values_per_token(workload.shape)) is None:
+        return figures(streams)
+    ideal = held * values * (4 if status["operations"] == "numpy" else 2)
     return figures(streams) | {"kv_in_use_over_tokens_held": status["kv_bytes_in_use"] / ideal}
 
 
@@ -129,7 +137,7 @@ def main() -> None:
             for name in names:
                 runs = [run_treadle(server, WORKLOADS[name], n) for n in range(options.runs + 1)]
                 ours[name] = report(name, "treadle", runs, operations=server.status()["operations"])
-        if not options.no_peer:
+        if not options.no_peer and WORKLOADS[names[0]].has_peer:
             results = apart(run_peer, folder, [WORKLOADS[name] for name in names], options.runs)
             for name, runs in zip(names, results, strict=True):
                 ratio = ours[name] / report(name, "mlx-lm", runs)

@@ -1,11 +1,18 @@
 """Checkpoints with random weights in the shapes of real models."""
 
+import copy
 import json
+import math
+from importlib import import_module
 from pathlib import Path
 
 import mlx.core as mx
 import tokenizers
 
+from treadle.models.checkpoint.outline import Outline
+from treadle.models.load import build_model
+
+_TENSORS_A_FILE = 16
 _QWEN3 = {
     "model_type": "qwen3",
     "vocab_size": 151936,
@@ -27,36 +34,159 @@ def _qwen3(layers: int, width: int, inner: int, heads: int, *, tied: bool) -> di
     }
 
 
+_FOUR_BITS = {"quantization": {"bits": 4, "group_size": 64, "mode": "affine"}}
+_GEMMA4 = {
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_hidden_layers": 30,
+    "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 5,
+    "sliding_window": 1024,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "use_double_wide_mlp": False,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "final_logit_softcapping": 30.0,
+    "tie_word_embeddings": True,
+}
+_QWEN3_6 = {
+    "model_type": "qwen3_5_moe_text",
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "max_position_embeddings": 262144,
+}
+# Flash's widths are the defaults. It has 43 layers.
+_DEEPSEEK_V4 = {
+    "model_type": "deepseek_v4",
+    "vocab_size": 129280,
+    "hidden_size": 4096,
+    "num_attention_heads": 64,
+    "num_hidden_layers": 4,
+    "compress_ratios": [0, 4, 128, 4],
+    "num_hash_layers": 1,
+    "expert_dtype": "fp4",
+    "quantization_config": {"quant_method": "fp8"},
+}
 SHAPES = {
+    "gemma4-26b-a4b": {"model_type": "gemma4", "text_config": _GEMMA4} | _FOUR_BITS,
+    "qwen3.6-35b-a3b": {"model_type": "qwen3_5_moe", "text_config": _QWEN3_6} | _FOUR_BITS,
+    "deepseek-v4-4-layers": _DEEPSEEK_V4,
     "tiny": _qwen3(2, 128, 256, 8, tied=True) | {"vocab_size": 1024},
     "qwen3-0.6b": _qwen3(28, 1024, 3072, 16, tied=True),
     "qwen3-8b": _qwen3(36, 4096, 12288, 32, tied=False),
 }
 
 
-def kv_values_per_token(shape: str) -> int:
+def vocabulary_of(shape: str) -> int:
+    return SHAPES[shape].get("text_config", SHAPES[shape])["vocab_size"]
+
+
+def kv_values_per_token(shape: str) -> int | None:
+    """None where what a sequence holds is not in proportion to its length."""
     config = SHAPES[shape]
+    if config["model_type"] != "qwen3":
+        return None
     return 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
 
 
 def write_checkpoint(shape: str, folder: Path) -> None:
-    """In bfloat16, a file for each layer. A folder that is complete already is left alone."""
+    """Floats are bfloat16. A folder that is complete already is left alone."""
     if (folder / "config.json").exists():
         return
     folder.mkdir(parents=True, exist_ok=True)
-    config = SHAPES[shape]
-    width, vocabulary = config["hidden_size"], config["vocab_size"]
-    shards = [_layer(config, layer) for layer in range(config["num_hidden_layers"])]
-    shards.append({"model.embed_tokens": (vocabulary, width), "model.norm": (width,)})
-    if not config["tie_word_embeddings"]:
-        shards.append({"lm_head": (vocabulary, width)})
+    config, vocabulary = SHAPES[shape], vocabulary_of(shape)
     mx.random.seed(0)
-    for number, shard in enumerate(shards):
-        tensors = {f"{name}.weight": _random(size) for name, size in shard.items()}
-        mx.save_safetensors(str(folder / f"model-{number:05}.safetensors"), tensors)
+    tensors_of = {"qwen3": _dense, "deepseek_v4": _as_we_read}.get(config["model_type"], _converted)
+    tensors = tensors_of(config)
+    for number in range(math.ceil(len(tensors) / _TENSORS_A_FILE)):
+        shard = {name: tensors.pop(name) for name in list(tensors)[:_TENSORS_A_FILE]}
+        mx.save_safetensors(str(folder / f"model-{number:05}.safetensors"), shard)
     words = tokenizers.models.WordLevel({f"w{n}": n for n in range(vocabulary)}, unk_token="w0")
     tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def _dense(config: dict) -> dict[str, mx.array]:
+    width, vocabulary = config["hidden_size"], config["vocab_size"]
+    sizes = {"model.embed_tokens": (vocabulary, width), "model.norm": (width,)}
+    if not config["tie_word_embeddings"]:
+        sizes["lm_head"] = (vocabulary, width)
+    for layer in range(config["num_hidden_layers"]):
+        sizes |= _layer(config, layer)
+    return {f"{name}.weight": _random(size) for name, size in sizes.items()}
+
+
+def _converted(config: dict) -> dict[str, mx.array]:
+    """The names and shapes are those of mlx-lm's own model, quantized."""
+    from mlx import nn
+    from mlx.utils import tree_flatten
+
+    family = import_module(f"mlx_lm.models.{config['model_type']}")
+    model = family.Model(family.ModelArgs.from_dict(copy.deepcopy(config)))
+    nn.quantize(model, **config["quantization"])
+    outlines, tensors = dict(tree_flatten(model.parameters())), {}
+    for name, outline in outlines.items():
+        if name.endswith((".scales", ".biases")):
+            # Four random bits have a mean of 7.5 and a deviation of 4.6.
+            step = (outline.shape[-1] * config["quantization"]["group_size"]) ** -0.5 / 4.6
+            value = step if name.endswith(".scales") else -7.5 * step
+            tensors[name] = mx.full(outline.shape, value, mx.bfloat16)
+        elif outline.dtype == mx.uint32:
+            tensors[name] = _random_bits(outline.shape)
+        else:
+            # Gemma 4 scales its scores by this norm alone.
+            is_small = config["model_type"] == "gemma4" and ".k_norm." in name
+            tensors[name] = _random(outline.shape) * (outline.size**-0.5 if is_small else 1)
+    return tensors
+
+
+class _Recorder(Outline):
+    """Notes a random tensor for each that the architecture asks for."""
+
+    def __init__(self, config: dict) -> None:
+        super().__init__(config)
+        self.tensors: dict[str, mx.array] = {}
+
+    def indexes(self, name, shape, below):
+        return self.tensors.setdefault(name, mx.random.randint(0, below, shape))
+
+    def _shaped(self, name, shape):
+        return self.tensors.setdefault(name, _random(shape))
+
+    def _matrix_arrays(self, name, shape):
+        arrays, form = super()._matrix_arrays(name, shape)
+        if form:
+            packed, scales = mx.quantize(_random(shape), **form)
+            self.tensors |= {f"{name}.weight": packed, f"{name}.scales": scales}
+        return arrays, form
+
+
+def _as_we_read(config: dict) -> dict[str, mx.array]:
+    recorder = _Recorder(config)
+    build_model(config, recorder)
+    return recorder.tensors
 
 
 def _layer(config: dict, layer: int) -> dict[str, tuple[int, ...]]:
@@ -82,3 +212,7 @@ def _random(size: tuple[int, ...]) -> mx.array:
     if len(size) == 1:
         return mx.ones(size, mx.bfloat16)
     return (mx.random.normal(size) * size[-1] ** -0.5).astype(mx.bfloat16)
+
+
+def _random_bits(shape: tuple[int, ...]) -> mx.array:
+    return mx.random.randint(0, 2**16, (*shape[:-1], 2 * shape[-1]), mx.uint16).view(mx.uint32)

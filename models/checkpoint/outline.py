@@ -49,7 +49,7 @@ class Outline(Weights):
     def _matrix_arrays(self, name: str, shape: Shape) -> tuple[list[mx.array], Format | None]:
         form, (*rows, inputs) = self._format_of(name), shape
         if form is None or inputs % form["group_size"]:
-            return [self.floats(name, shape)], None
+            return [self.floats(f"{name}.weight", shape)], None
         packed = mx.zeros((*rows, inputs * form["bits"] // 32), mx.uint32)
         groups = (*rows, inputs // form["group_size"])
         if form in FLOAT_FORMATS:

@@ -110,7 +110,7 @@ class Block(gemma3.Block):
         super().__init__(builder, name, style, inner)
         self.experts = ExpertsBeside(builder, name) if builder.config.enable_moe_block else None
         self.input_gate = InputGate(builder, name) if builder.config.layer_input_size else None
-        self.scalar = builder.weights.array(f"{name}.layer_scalar", 1)
+        self.scalar = builder.weights.array(f"{name}.layer_scalar", 1, dtype=mx.float32)
 
     def __call__(
         self, residual: mx.array, x: mx.array, own_input: mx.array | None, norm: Norm, ops: Ops

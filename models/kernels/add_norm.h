@@ -32,7 +32,7 @@ EACH_PACK {
 #endif
     sum += float(before.at[i]);
 #ifdef HAS_FACTOR
-    sum *= float(factor[0]);
+    sum *= factor[0];
 #endif
     held[turn].at[i] = T(sum);
     squares += float(held[turn].at[i]) * float(held[turn].at[i]);

@@ -126,7 +126,7 @@ class Ops(Protocol):
         update_norm: Norm | None = None,
         factor: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
-        """(residual + update_norm(update)) * factor, and that normalised."""
+        """(residual + update_norm(update)) * factor, and that normalised. `factor` is float32."""
         ...
 
     def activate(self, gate_up: mx.array, activation: Activation) -> mx.array:

@@ -3,6 +3,7 @@
 import dataclasses
 import random
 from array import array
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -11,16 +12,19 @@ import pytest
 from support.checkpoints import folder_of
 from support.engines import DEVICE, ON_GPU, kernels
 from support.metal import STAND_IN, MetalError, metal_kernel
+from support.random_models import random_model
 from treadle.cache.layout import Layout, PagedRows
 from treadle.cache.pools import Pools
 from treadle.models import device
+from treadle.models.forward import FusedForward
 from treadle.models.kernel_check import KernelMismatchError, check_kernels
-from treadle.models.kernels import dialect
+from treadle.models.kernels import dialect, rowwise
 from treadle.models.kernels.library import Kernels
 from treadle.models.layers.rope import Rope
 from treadle.models.load import load_model
+from treadle.models.ops import dense_attention
 from treadle.models.ops.fused import FusedOps
-from treadle.models.ops.interface import Heads, Norm
+from treadle.models.ops.interface import GELU, SILU, Activation, Heads, Norm, Routing
 from treadle.models.ops.plain import PlainOps
 from treadle.models.ops.tables import build_tables, is_long
 from treadle.models.plan import Piece
@@ -47,14 +51,39 @@ def plain_ops():
     ("width", "dtype"),
     [(64, "float32"), (576, "bfloat16"), (4096, "bfloat16"), (5120, "float16"), (100, "bfloat16")],
 )
-def test_add_norm_and_swiglu(width, dtype):
+def test_add_norm_and_activate(width, dtype):
     residual, update = noise((3, width), dtype, 1), noise((3, width), dtype, 2)
     norm = Norm(noise((width,), dtype, 3), 1e-2)
-    pairs = kernels().add_norm(residual, update, norm), plain_ops().add_norm(residual, update, norm)
-    for got, expected in zip(*pairs, strict=True):
-        assert_close(got, expected, dtype)
-    gate_up = mx.concatenate([residual * 40, update], axis=-1)
-    assert_close(kernels().swiglu(gate_up), plain_ops().swiglu(gate_up), dtype)
+    extras = (Norm(noise((width,), dtype, 4), 0.5), mx.array([0.7])) if width > 100 else (None,) * 2
+    got = rowwise.add_norm(kernels(), residual, update, norm, *extras)
+    for pair in zip(got, plain_ops().add_norm(residual, update, norm, *extras), strict=True):
+        assert_close(*pair, dtype)
+    gate_up = mx.concatenate([residual * 40, update * 4], axis=-1)
+    activation = {64: GELU, 576: Activation(slope=1.702, limit=7, up_offset=1)}.get(width, SILU)
+    got = rowwise.activate(kernels(), gate_up, activation)
+    assert_close(got, plain_ops().activate(gate_up, activation), dtype)
+
+
+@pytest.mark.parametrize(
+    ("routing", "shared"),
+    [
+        (Routing(512, 10), True),
+        (Routing(128, 8, scales=mx.arange(128).astype(mx.bfloat16)), False),
+        (Routing(60, 4, renormalizes=False), False),
+    ],
+)
+def test_routing_breaks_ties_as_the_plain_version_does(routing, shared):
+    logits = mx.round(noise((5, routing.experts + shared), "bfloat16") * 2)
+    experts, shares = rowwise.route(kernels(), logits, routing)
+    plain_experts, plain_shares = plain_ops().route(logits, routing)
+    assert experts.tolist() == plain_experts.tolist()
+    assert_close(shares, plain_shares, "float32")
+    outputs = noise((5, routing.chosen, 1, 2816), "bfloat16")
+    beside = noise((5, 2816), "bfloat16", 1) if shared else None
+    got = rowwise.mix(kernels(), outputs, shares, beside)
+    assert_close(got, plain_ops().mix(outputs, plain_shares, beside), "bfloat16")
+    # Gathered products trust these numbers.
+    assert rowwise.route(kernels(), logits * mx.nan, routing)[0].max() < routing.experts
 
 
 def scattered_pieces(extents, window):
@@ -95,10 +124,13 @@ def check_attention(extents, queries, kv, size, dtype, library, padding=0, **sty
         size=size,
         scale=size**-0.5,
         rope=Rope(rotated, size, 32768, 1e4) if style.get("rotated", 1) else None,
-        norms=norms if style.get("normed") else None,
+        query_norm=norms[0] if style.get("normed") else None,
+        key_norm=norms[1] if style.get("normed") else None,
+        sinks=noise((queries,), dtype) + 2 if style.get("sinks") else None,
+        **style.get("heads", {}),
     )
     rows = sum(length for _, length in extents)
-    qkv = noise((rows + padding, (queries + 2 * kv) * size), dtype)
+    qkv = noise((rows + padding, (queries + heads.projections * kv + 1) * size), dtype)
     ours, theirs = (pools_for(pieces, pages, layout, dtype) for _ in range(2))
     tables = build_tables(pieces, layout, rows + padding)
     fused = FusedOps(library, layout, ours.arrays, tables, [p for p in pieces if is_long(p)])
@@ -116,7 +148,14 @@ def check_attention(extents, queries, kv, size, dtype, library, padding=0, **sty
         (7, 1, 128, "float16", {"window": 40}),
         (2, 2, 96, "bfloat16", {"rotated": 0}),
         (8, 1, 256, "float32", {"normed": True, "rotated": 0.25}),
-        (4, 1, 512, "bfloat16", {}),
+        (
+            4,
+            1,
+            512,
+            "bfloat16",
+            {"normed": True, "heads": {"projections": 1, "norms_values": True}},
+        ),
+        (8, 1, 64, "bfloat16", {"window": 128, "sinks": True}),
     ],
 )
 def test_attention_in_real_head_shapes(queries, kv, size, dtype, style):
@@ -143,6 +182,55 @@ def test_long_pieces_beside_decodes(rounds_shapes, window, dtype):
     check_attention(extents, 4, 2, 64, dtype, library, window=window)
 
 
+def test_wide_heads_take_a_long_piece_a_few_rows_at_a_time(monkeypatch):
+    queries, keys = noise((50, 4, 512), "float32", 1), noise((1, 2, 70, 512), "float32", 2)
+    for mask in (None, noise((50, 70), "float32") > 0):
+        attend = partial(dense_attention.dense_attention, queries, keys, keys, mask, sinks=None)
+        monkeypatch.setattr(dense_attention, "_MOST_SCORES", 16 * 4 * 70)
+        assert_close(
+            attend(scale=0.05, is_fused=False), attend(scale=0.05, is_fused=True), "float32"
+        )
+
+
+SMALL = {"vocab_size": 64, "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+REAL_HEADS = {
+    "delta": SMALL
+    | {"model_type": "qwen3_5_text", "linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    "latent": SMALL
+    | {"model_type": "deepseek_v4", "num_hidden_layers": 2, "compress_ratios": [4, 128]}
+    | {"q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "index_n_heads": 8, "index_topk": 20}
+    | {"n_routed_experts": 6, "moe_intermediate_size": 32, "num_hash_layers": 1},
+}
+
+
+@pytest.mark.parametrize("kind", REAL_HEADS)
+def test_recurrent_and_compressed_layers_in_real_head_shapes(kind):
+    # On the CPU, MLX gathers bfloat16 products only from quantized experts.
+    storage = {} if ON_GPU else {"quantization": {"bits": 8, "group_size": 32}}
+    check_kernels(random_model(REAL_HEADS[kind] | storage), kernels(), compiled=ON_GPU)
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v4"])
+def test_padding_rows_write_nothing(name):
+    model = load_model(folder_of(name))
+    layout = Layout(model.states)
+    table = array("i", range(1, 9)).tobytes()
+    pieces = [Piece(start=31, tokens=[5], tables=(table,) * len(layout.groups))]
+
+    def pools_after(tokens):
+        pools = Pools(layout)
+        pools.arrays = {n: mx.ones((9, *pool.shape[1:])) for n, pool in pools.arrays.items()}
+        mx.eval(pools.arrays)
+        mx.eval(FusedForward(model, pools, kernels(), compiled=ON_GPU).decode(tokens, pieces))
+        return pools.arrays.values()
+
+    for alone, padded in zip(
+        pools_after(mx.array([5])), pools_after(mx.array([5, 6, 7])), strict=True
+    ):
+        assert (alone != 1).any()
+        assert_close(padded, alone, "float32")
+
+
 def test_the_load_check_passes_sound_kernels():
     model = load_model(folder_of("qwen3"))
     check_kernels(model, kernels(), compiled=ON_GPU)
@@ -156,20 +244,29 @@ def sabotage(monkeypatch, old, new):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "complaint"),
+    ("name", "old", "new", "complaint"),
     [
-        ("float(a.at[i]) + float(b.at[i])", "float(b.at[i])", "add_norm"),
-        ("x / (1.0f + growth)", "x / (1.1f + growth)", "swiglu"),
-        ("low * cosine - high * sine", "low * cosine + high * sine", "the pool write"),
-        ("weight[h] *= fade;", "", "attention"),
-        ("value = from[KV * PACKS + pack];", "value = key;", "attention"),
+        ("qwen3", "sum += float(before.at[i]);", "", "add_norm"),
+        ("qwen3", "(y + UP_OFFSET)", "(y + 0.1f)", "activate"),
+        ("qwen3", "low * cosine - high * sine", "low * cosine + high * sine", "write of attend"),
+        ("qwen3", "weight[h] *= fade;", "", "^attend"),
+        ("qwen3", "value = from[KV * PACKS + pack];", "value = key;", "^attend"),
+        ("qwen3_next", "T(recent[i][t])", "T(recent[i][0])", "write of delta_net"),
+        ("qwen3_next", "* z * SIGMOID(z)", "* z", "^delta_net"),
+        ("qwen3_next", "expert = winner;", "expert = pick;", "route"),
+        ("qwen3_next", "sums[i] += share *", "sums[i] = share *", "mix"),
+        ("deepseek_v4", "iteration < ITERATIONS", "iteration < 0", "balance"),
+        ("deepseek_v4", "DIRECTION * sines", "sines", "turn_tails"),
+        ("deepseek_v4", "sum[i] / total[i]", "sum[i]", "write of score_entries"),
+        ("deepseek_v4", "MAX(dot, 0.0f)", "dot", "^score_entries"),
+        ("deepseek_v4", "warp == 0 ? 1.0f : 0.0f", "1.0f", "^attend_latent"),
     ],
 )
-def test_the_load_check_catches_a_wrong_kernel(monkeypatch, old, new, complaint):
+def test_the_load_check_catches_a_wrong_kernel(monkeypatch, name, old, new, complaint):
     library = Kernels(kernels().dialect)
     sabotage(monkeypatch, old, new)
     with pytest.raises(KernelMismatchError, match=complaint):
-        check_kernels(load_model(folder_of("qwen3")), library, compiled=False)
+        check_kernels(load_model(folder_of(name)), library, compiled=False)
 
 
 def test_a_kernel_that_does_not_compile_gives_way_to_plain_operations(monkeypatch):

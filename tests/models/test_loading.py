@@ -35,7 +35,8 @@ def rewrite_tensors(folder, change):
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
         ({"rope_parameters": "yarn"}, "rope_parameters"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq quantization"),
-        ({"quantization": {"mode": "mxfp4"}}, "mxfp4 quantization"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "fp8 quantization"),
+        ({"quantization": {"mode": "int3"}}, "int3 quantization"),
     ],
 )
 def test_a_config_that_cannot_be_served_is_refused_by_name(tmp_path, config, complaint):

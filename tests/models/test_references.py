@@ -14,21 +14,23 @@ TOLERANCE = 2e-4
 # These differ from another checkpoint only in how their files are written.
 RESPELT = [name for name in NAMES if name.endswith(("-quantized", "-published"))]
 RESPELT = sorted(set(RESPELT) - {"qwen3-quantized", "deepseek_v4-published"})
-# The stand-in is slow, so without a GPU the kernels take checkpoints that between them use all.
-ON_THE_STAND_IN = ("qwen2", "qwen3", "gemma4-shared", "qwen3_next", "gpt_oss", "deepseek_v4")
+DISTINCT = [name for name in NAMES if name not in RESPELT]
+EVERY_STATE = ("qwen2", "qwen3", "gemma4-shared", "qwen3_next", "deepseek_v4")
+ALL_KERNELS = ("qwen2", "qwen3", "gemma4-quantized", "qwen3_next", "gpt_oss", "deepseek_v4")
 
 
-def cases(names, on_the_stand_in):
+def cases(names, **only):
+    """Without a GPU, `only` gives the checkpoints for the slower kinds of operations."""
     chosen = [
         pytest.param(name, operations, marks=pytest.mark.xdist_group(f"{name}-{operations}"))
         for name in names
         for operations in OPERATIONS
-        if ON_GPU or operations != "fused" or name in on_the_stand_in
+        if ON_GPU or name in only.get(operations, names)
     ]
     return pytest.mark.parametrize(("name", "operations"), chosen)
 
 
-every_case = cases([name for name in NAMES if name not in RESPELT], ON_THE_STAND_IN)
+every_case = cases(DISTINCT, fused=("qwen2", "qwen3"), plain=EVERY_STATE)
 
 
 def request_for(reference, **fields):
@@ -55,7 +57,12 @@ def assert_matches(outputs, reference):
     np.testing.assert_allclose(tops[..., 1], reference["top_logprobs"], atol=TOLERANCE, rtol=0)
 
 
-@cases(NAMES, (*ON_THE_STAND_IN, "gemma4-experts"))
+def assert_reused(outputs, engine, reference):
+    alignment = engine.scheduler.cache.layout.alignment
+    assert outputs[0].cached_tokens >= (len(reference["prompt"]) - 8) // alignment * alignment
+
+
+@cases(NAMES, fused=ALL_KERNELS)
 def test_cold_then_cached(name, operations):
     engine, reference = engine_for(folder_of(name), operations), reference_of(name)
     (cold,) = run(engine, request_for(reference))
@@ -63,7 +70,7 @@ def test_cold_then_cached(name, operations):
     assert_matches(cold, reference)
     assert_matches(cached, reference)
     assert cold[0].cached_tokens == 0
-    assert cached[0].cached_tokens >= 208
+    assert_reused(cached, engine, reference)
 
 
 @every_case
@@ -75,7 +82,7 @@ def test_chunked_and_scored(name, operations):
     np.testing.assert_allclose(scores, reference["prompt_logprobs"], atol=TOLERANCE, rtol=0)
 
 
-@every_case
+@cases(DISTINCT, fused=("qwen2", "qwen3", "qwen3_next"), plain=EVERY_STATE)
 def test_batched_with_strangers(name, operations):
     engine, reference = engine_for(folder_of(name), operations, tokens=8192), reference_of(name)
     engine.scheduler.cache.pages.budget *= 8  # Windows alone make the budget for one too tight.
@@ -86,7 +93,8 @@ def test_batched_with_strangers(name, operations):
 
 @every_case
 def test_preempted(name, operations):
-    engine, reference = engine_for(folder_of(name), operations, tokens=256), reference_of(name)
+    reference = reference_of(name)
+    engine = engine_for(folder_of(name), operations, tokens=len(reference["prompt"]) + 26)
     engine.scheduler.add(request_for(reference))
     outputs = []
     while len(outputs) < 10:
@@ -108,7 +116,7 @@ def test_cache_survives_giving_memory_back(name, operations):
     engine.give_back_memory()
     assert not any(shelf.free for shelf in pages.shelves)
     (outputs,) = run(engine, request_for(reference))
-    assert outputs[0].cached_tokens >= 208
+    assert_reused(outputs, engine, reference)
     assert_matches(outputs, reference)
 
 
