@@ -101,8 +101,8 @@ class _Daemon:
                     nursery.start_soon(drain, draining)
                     await anext(signals)
                     draining.cancel()
+            work.cancel()  # First, so that a start that is cut short does not count as failed.
             registry.close()
-            work.cancel()
 
 
 def _raise_file_limit() -> None:

@@ -58,19 +58,20 @@ class _Routes:
         return Response(_pull_lines(await _given_name()), content_type="application/x-ndjson")
 
     async def load(self) -> Response:
-        name = await self._catalog.resolve_for_owner(await _given_name())
+        name = await self._registry.owners_choice(await _given_name())
         await self._registry.load(name, current_exchange.get())
+        self._catalog.introduced[name] = None
         return json_response(self._registry.slots[name].status())
 
     async def unload(self) -> Response:
-        name = await self._catalog.resolve_for_owner(await _given_name())
+        name = await self._registry.owners_choice(await _given_name())
         was_loaded = name in self._registry.slots
         await self._registry.unload(name, "asked to")
         return json_response({"id": name, "was_loaded": was_loaded})
 
     async def pin(self) -> Response:
         order = convert(await read_fields(), _Pin)
-        name = await self._catalog.resolve_for_owner(order.model)
+        name = await self._registry.owners_choice(order.model)
         if order.pinned:  # First, so that a model that cannot be loaded is not pinned.
             await self._registry.load(name, current_exchange.get())
 
@@ -84,7 +85,7 @@ class _Routes:
 
     async def alias(self) -> Response:
         order = convert(await read_fields(), _Alias)
-        name = order.model and await self._catalog.resolve_for_owner(order.model)
+        name = order.model and await self._registry.owners_choice(order.model)
         if not name and order.alias not in self._settings.aliases:
             raise RequestError(f"there is no alias {order.alias!r}", param="alias", status=404)
         if name and order.alias in await self._catalog.models():
@@ -111,7 +112,7 @@ class _Routes:
             freed = await trio.to_thread.run_sync(hub.remove, name)
         except CheckpointError as error:
             raise RequestError(f"cannot remove {name}: {error}", param="model") from None
-        self._catalog.introduced = [each for each in self._catalog.introduced if each != name]
+        self._catalog.introduced.pop(name, None)
         _log.info("model removed", model=name, freed_bytes=freed)
         return json_response({"id": name, "freed_bytes": freed})
 

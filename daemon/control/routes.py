@@ -78,7 +78,7 @@ class _Routes:
         models: list[LoadedModel] = list(self._registry.loaded.values())
         if "model" in fields:
             name = convert(fields["model"], str, "model")
-            name = await self._registry.catalog.resolve_for_owner(name)
+            name = await self._registry.owners_choice(name)
             models = [model for model in models if model.name == name]
         for model in models:
             await model.clear_cache()

@@ -15,7 +15,7 @@ from . import hub
 class Catalog:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.introduced: list[str] = []  # Through the control socket, or loaded from the cache.
+        self.introduced: dict[str, None] = {}  # Loaded through the control socket, in order.
 
     @property
     def named(self) -> list[str]:
@@ -35,18 +35,15 @@ class Catalog:
             return model
         known = ", ".join(await self.names())
         advice = f"choose one of: {known}" if known else "add one with `treadle models pull`"
-        raise RequestError(
-            f"the model {name!r} is not served here; {advice}",
-            param="model",
-            status=404,
-            code="model_not_found",
-        )
+        raise _not_found(f"the model {name!r} is not served here; {advice}")
 
     async def resolve_for_owner(self, name: str) -> str:
         """Any folder will do, too. One that is known under another spelling keeps that."""
-        if not name.startswith(("/", "~")):
-            return await self.resolve(name)
-        return await trio.to_thread.run_sync(_spelling, name, self.named, abandon_on_cancel=True)
+        if name.startswith(("/", "~")):
+            return await trio.to_thread.run_sync(_spelling, name, self.named)
+        if model := await self._lookup(name):
+            return model
+        raise _not_found(f"{name} is not on this machine; see `treadle models list` and `pull`")
 
     async def _lookup(self, name: str) -> str | None:
         aliases = self._settings.aliases
@@ -56,6 +53,10 @@ class Catalog:
             return name
         patterns = [alias for alias in aliases if _is_pattern(alias) and fnmatchcase(name, alias)]
         return aliases[max(patterns, key=len)] if patterns else None
+
+
+def _not_found(message: str) -> RequestError:
+    return RequestError(message, param="model", status=404, code="model_not_found")
 
 
 def _is_pattern(alias: str) -> bool:
@@ -68,7 +69,7 @@ def _spelling(name: str, known: list[str]) -> str:
     try:
         folder = hub.own_folder(name)
     except CheckpointError as error:
-        raise RequestError(str(error), param="model", status=404, code="model_not_found") from None
+        raise _not_found(str(error)) from None
     for each in known:
         with suppress(OSError, RuntimeError):
             if folder and folder.samefile(Path(each).expanduser()):

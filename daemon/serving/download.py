@@ -35,7 +35,6 @@ _SMALL_FILES = (
 )
 _CHUNK_BYTES = 2**20
 _ATTEMPTS = 5  # In a row that bring nothing.
-_SILENCE_SECONDS = 30.0
 
 
 class Progress(TypedDict):
@@ -75,7 +74,10 @@ def pull(repository: str) -> Generator[Progress]:
             name: _hub.hf_hub_url(repository, name, revision=info.sha)
             for name in _weight_names(folder, names)
         }
-        files = {name: _hub.get_hf_file_metadata(url) for name, url in urls.items()}
+        files = {
+            name: _hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            for name, url in urls.items()
+        }
         done, total = 0, sum(file.size for file in files.values())
         for name, file in files.items():
             if not (folder / name).exists():
@@ -136,7 +138,11 @@ def _append(url: str, file: BinaryIO, start: int) -> Iterator[int]:
     if start:
         headers["Range"] = f"bytes={start}-"
     with _hub.get_session().stream(
-        "GET", url, headers=headers, follow_redirects=True, timeout=_SILENCE_SECONDS
+        "GET",
+        url,
+        headers=headers,
+        follow_redirects=True,
+        timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
     ) as response:
         _utils.hf_raise_for_status(response)
         # A server that ignores the range sends again what we have.

@@ -45,7 +45,9 @@ def inspect_model(name: str, settings: Settings) -> dict[str, Any]:
     name = settings.aliases.get(name, name)
     try:
         folder = hub.own_folder(name) or hub.snapshot(name) or fetch_config(name)
-        needs = inspect(folder, settings.of_model(name).kv_cache)
+        needs = inspect(folder, kv_cache := settings.of_model(name).kv_cache)
+        if settings.memory_budget and not kv_cache:
+            needs = inspect(folder, max(0, settings.memory_budget - needs.weight_bytes) // 2)
     except CheckpointError as error:
         raise UserError(f"cannot inspect {name}: {error}") from None
     return {"id": name} | msgspec.structs.asdict(needs)

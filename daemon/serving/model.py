@@ -34,7 +34,10 @@ class LoadedModel:
         self._settings, self._changes = settings, changes
         self.worker: WorkerProcess | None = None
         self.trouble: str | None = None  # Why requests are not getting on.
-        self.used_at = self.progressed_at = trio.current_time()
+        self.used_at = trio.current_time()
+        # When the worker last got on with its work; None if it has none. Only a report ends this,
+        # so clients that give up and try again cannot hide a hang.
+        self.silent_since: float | None = None
         self._dispatcher = Dispatcher()
         self._report = _NO_REPORT
         self._totals = Counter(dict.fromkeys(_TOTALS, 0))
@@ -86,12 +89,10 @@ class LoadedModel:
         exchange = current_exchange.get()
         generation = Generation(request, self.profile, self.ready.context_limit)
         flight = Flight(self.name, generation, exchange.started_at)
-        if not self.flights:
-            self.progressed_at = trio.current_time()
         try:
             self._dispatcher.add(flight)
             exchange.has_generated = True
-            self._changes.announce()
+            self._expect_news()
             yield generation
         finally:
             self._end(flight)
@@ -111,6 +112,7 @@ class LoadedModel:
         if worker := self.worker:
             self._clearings += 1
             worker.send(ClearCache())
+            self._expect_news()
             await self._changes.until(lambda: self.worker is not worker or not self._clearings)
 
     def note_cache_cleared(self) -> None:
@@ -119,16 +121,18 @@ class LoadedModel:
 
     def absorb(self, report: Report) -> None:
         if report.occupancy.computed_tokens != self._report.occupancy.computed_tokens:
-            self.progressed_at, self.trouble = trio.current_time(), None
+            self.silent_since, self.trouble = trio.current_time(), None
         self._report = report
         for output in report.outputs:
             self._totals["completion_tokens"] += output.token is not None
             if ended := self._dispatcher.deliver(output):
                 self._end(ended)
+        if not (report.occupancy.running or report.occupancy.waiting or self.flights):
+            self.silent_since = self.trouble = None
 
     def attach(self, worker: WorkerProcess, ready: Ready) -> None:
         self.worker, self.ready, self.trouble = worker, ready, None
-        self.progressed_at = trio.current_time()
+        self.silent_since = trio.current_time() if self.flights else None
         self._dispatcher.attach(worker.send)
         self._changes.announce()
 
@@ -141,6 +145,10 @@ class LoadedModel:
             message = "this request killed the model's worker repeatedly, last when running alone"
             # Not a status that clients retry.
             self._end(culprit, RequestError(message, status=422, code="worker_killed"))
+        self._changes.announce()
+
+    def _expect_news(self) -> None:
+        self.silent_since = self.silent_since or trio.current_time()
         self._changes.announce()
 
     def _end(self, flight: Flight, error: RequestError | None = None) -> None:

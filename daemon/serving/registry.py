@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +37,7 @@ class Registry:
         self._admitting = trio.StrictFIFOLock()
         self._faults: dict[str, str] = {}  # Why a model's last stay ended, if it ended badly.
         self._residents = set[str]()  # Those that have been seen to already.
+        self._awaited = set[str]()  # Those that `_bring_in` is about to try.
         self._has_started = self._is_closing = False
 
     @property
@@ -105,6 +107,10 @@ class Registry:
         name = await self.catalog.resolve(name or await self._only_model())
         return await self.load(name, current_exchange.get())
 
+    async def owners_choice(self, name: str) -> str:
+        """The model that a command means."""
+        return name if name in self.slots else await self.catalog.resolve_for_owner(name)
+
     async def load(self, name: str, claimant: Exchange | None = None) -> LoadedModel:
         def can_enter() -> bool:
             slot = self.slots.get(name)
@@ -155,8 +161,6 @@ class Registry:
         if slot.error:
             raise slot.error
         assert slot.model
-        if slot.name not in self.catalog.introduced:
-            self.catalog.introduced.append(slot.name)
         return slot.model
 
     async def _stay(
@@ -178,8 +182,7 @@ class Registry:
         if slot.error and self._has_started and not self._is_closing:
             _log.error("model unavailable", model=slot.name, reason=str(slot.error))
             self._faults[slot.name] = str(slot.error)
-            if slot.model:
-                self._nursery.start_soon(self._bring_in, slot.name, _RETRY_SECONDS)
+            self._nursery.start_soon(self._bring_in, slot.name, _RETRY_SECONDS)
         self.changes.announce()
 
     async def _make_room(self, slot: Slot, checkpoint: Checkpoint, later: Sequence[Tenant]) -> int:
@@ -204,11 +207,12 @@ class Registry:
         return admission.kv_budget
 
     async def _bring_in(self, name: str, pause: float) -> None:
-        """Keep trying to load a model that the settings want in memory."""
+        """Load a model if the settings want it in memory. A failure leads back here."""
+        if name in self._awaited:
+            return
+        self._awaited.add(name)
         await trio.sleep(pause)
-        while name in self._settings.resident and not self._is_closing:
-            try:
+        self._awaited.remove(name)
+        if name in self._settings.resident:
+            with suppress(RequestError):
                 await self.load(name)
-                return
-            except RequestError:
-                await trio.sleep(_RETRY_SECONDS)

@@ -103,10 +103,9 @@ class Supervisor:
         usual = _CUDA_STALL_SECONDS if model.ready.backend == "cuda" else _STALL_SECONDS
         while True:
             limit = self._settings.stall_seconds or usual
-            silence = trio.current_time() - model.progressed_at
-            if not model.flights and not model.trouble:
+            if model.silent_since is None:
                 patience = math.inf
-            elif silence < limit / 2:
+            elif (silence := trio.current_time() - model.silent_since) < limit / 2:
                 patience = limit / 2 - silence
             elif silence < limit:
                 model.trouble, patience = "its worker is making no progress", limit - silence
