@@ -1,0 +1,86 @@
+"""Finding the request that kills workers, against a worker made of integers."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from treadle.daemon.serving.dispatch import Dispatcher
+from treadle.daemon.serving.flight import Flight
+from treadle.scheduler.jobs import Output, Submit
+
+LENGTH = 60
+
+
+class Generation:
+    error = None
+
+    def __init__(self, name):
+        self.name, self.choices = name, [SimpleNamespace(tokens=[], finish=None)]
+
+    def submission(self, number, choice):
+        return Submit(id=number, prompt=[self.name], max_tokens=LENGTH, generated=choice.tokens[:])
+
+    def deliver(self, choice, output):
+        choice.tokens.append(output.token)
+        choice.finish = output.finish
+
+
+def play(count, is_fatal):
+    """Each sequence counts from 0. `is_fatal` sees a step: each name's (start, position)."""
+    dispatcher, held, failed = Dispatcher(), {}, []
+    flights = [Flight("model", Generation(name), 0.0) for name in range(count)]
+
+    def obey(command):
+        if isinstance(command, Submit):
+            held[command.id] = [command.prompt[0], len(command.generated), len(command.generated)]
+        else:
+            del held[command.id]
+
+    dispatcher.attach(obey)
+    for flight in flights:
+        dispatcher.add(flight)
+    for _ in range(10_000):
+        if not dispatcher.flights:
+            break
+        if is_fatal({name: (start, at) for name, start, at in held.values()}):
+            held.clear()
+            if culprit := dispatcher.detach():
+                failed.append(culprit.generation.name)
+                dispatcher.remove(culprit)
+            dispatcher.attach(obey)
+            continue
+        outputs = []
+        for number, state in list(held.items()):
+            state[2] += 1
+            finish = "length" if state[2] == LENGTH else None
+            outputs.append(Output(number, 0, token=state[2] - 1, finish=finish))
+            if finish:
+                del held[number]
+        for output in outputs:
+            if ended := dispatcher.deliver(output):
+                dispatcher.remove(ended)
+    for flight in flights:
+        if flight.generation.name not in failed:
+            assert flight.generation.choices[0].tokens == list(range(LENGTH))
+    return failed
+
+
+@pytest.mark.parametrize("culprits", [[0], [3], [1, 2]])
+@pytest.mark.parametrize(
+    "kills",
+    [
+        pytest.param(lambda start, at: True, id="at once"),
+        pytest.param(lambda start, at: at == 30, id="at one position"),
+        pytest.param(lambda start, at: at > start, id="after every resumption's first token"),
+    ],
+)
+def test_only_the_culprits_fail(culprits, kills):
+    assert play(4, lambda step: any(kills(*step[n]) for n in culprits if n in step)) == culprits
+
+
+def test_nobody_fails_when_only_company_kills():
+    assert play(4, lambda step: len(step) > 1) == []
+
+
+def test_deaths_far_apart_are_held_against_nobody():
+    assert play(1, lambda step: step[0][1] - step[0][0] == 17) == []

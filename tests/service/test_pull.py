@@ -1,0 +1,80 @@
+"""Downloading from a hub on loopback, and serving from the Hugging Face cache."""
+
+import json
+
+import huggingface_hub
+import openai
+import pytest
+
+from support.checkpoints import copy_checkpoint
+from support.daemons import INSTALLED, serving, treadle
+from support.hub import mock_hub
+
+
+@pytest.fixture
+def hub(tmp_path):
+    whole = copy_checkpoint("qwen3", tmp_path / "whole")
+    sharded = copy_checkpoint("llama", tmp_path / "sharded")
+    for name in ("pytorch_model.bin", "modeling.py", "model-old.safetensors"):
+        (sharded / name).write_text("unwanted")
+    alien = copy_checkpoint("qwen3", tmp_path / "alien", model_type="t5")
+    with mock_hub({"acme/whole": whole, "acme/sharded": sharded, "acme/alien": alien}) as hub:
+        yield hub
+
+
+def test_a_broken_download_resumes_and_is_verified(hub, env, home):
+    env |= hub.env
+    hub.breaks_at = 50_000
+    assert "resumes" in treadle(env, "models", "pull", "acme/whole", status=1).stderr
+    assert json.loads(treadle(env, "models", "list", "--json").stdout) == {"models": []}
+
+    hub.breaks_at, hub.downloads, hub.corrupts = None, [], True
+    assert "damaged" in treadle(env, "models", "pull", "acme/whole", status=1).stderr
+    assert hub.downloads == [("model.safetensors", 50_000)]
+
+    hub.corrupts = False
+    assert "100% of" in treadle(env, "models", "pull", "acme/whole").stderr
+    found = huggingface_hub.try_to_load_from_cache("acme/whole", "model.safetensors", home / "hub")
+    original = hub.repositories["acme/whole"] / "model.safetensors"
+    assert (home / found).read_bytes() == original.read_bytes()
+
+
+def test_a_models_life_from_pull_to_removal(hub):
+    with serving(None, command=[INSTALLED], env=hub.env) as daemon:
+        daemon.model = "acme/sharded"
+        with pytest.raises(openai.NotFoundError, match="models pull"):
+            daemon.chat()
+        assert hub.requests == 0
+
+        assert "'t5' is not" in daemon.run("models", "pull", "acme/alien", status=1).stderr
+        assert "no such model" in daemon.run("models", "pull", "acme/none", status=1).stderr
+        assert hub.downloads == [("config.json", 0)]
+        daemon.run("models", "pull", "acme/sharded")
+        offered = {file.name for file in hub.repositories["acme/sharded"].iterdir()}
+        left = {"pytorch_model.bin", "modeling.py", "model-old.safetensors", "reference.json"}
+        assert offered - {name for name, _ in hub.downloads} == left
+
+        hub.requests = 0
+        assert [card.id for card in daemon.client.models.list()] == ["acme/sharded"]
+        assert daemon.chat().usage.completion_tokens
+        assert hub.requests == 0
+
+        folder = hub.repositories["acme/whole"]
+        assert "never deleted" in daemon.run("models", "rm", folder, status=1).stderr
+        assert daemon.ask("models", "rm", "acme/sharded")["freed_bytes"] > 100_000
+        assert daemon.ask("models", "list") == {"models": []}
+        assert not (daemon.home / "hub" / "models--acme--sharded").exists()
+
+
+def test_inspecting_needs_only_the_config_and_no_daemon(hub, env):
+    def inspect(name):
+        return json.loads(treadle(env | hub.env, "models", "inspect", name, "--json").stdout)
+
+    found = inspect("acme/sharded")
+    assert hub.downloads == [("config.json", 0)]
+    assert (found["supported"], found["kv_bytes_per_token"]) == (True, 1024)
+    assert found["weight_bytes"] > 100_000
+    assert found["context_that_fits"] == found["max_positions"]
+    alien = inspect(hub.repositories["acme/alien"])
+    assert not alien["supported"]
+    assert "'t5' is not supported" in alien["reason"]

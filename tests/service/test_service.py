@@ -1,0 +1,139 @@
+"""`treadle service`, against stand-ins for launchctl and systemctl that really run the daemon."""
+
+import json
+import os
+import plistlib
+import pwd
+import shutil
+import signal
+import subprocess
+
+import httpx
+import pytest
+
+from support.checkpoints import copy_checkpoint
+from support.daemons import eventually, is_gone, treadle
+from support.service_managers import check_plist, end, install_stand_in
+from treadle.launchd.job import Job
+from treadle.launchd.launchctl import Launchd
+
+AWKWARD = 'it\'s 100% "$HOME" & <é>'
+
+
+@pytest.fixture
+def service(home, env):
+    def service(*arguments, status=0, **options):
+        done = treadle(env, "service", *arguments, "--json", status=status, **options)
+        return json.loads(done.stdout) if done.stdout else done.stderr
+
+    yield service
+    end(home, wait=True)
+
+
+def completes(status):
+    body = {"prompt": "a", "max_tokens": 1}
+    answer = httpx.post(f"{status['url']}/v1/completions", json=body, trust_env=False, timeout=120)
+    return answer.json()["model"]
+
+
+@pytest.mark.parametrize("manager", ["launchctl", "systemctl"])
+def test_a_services_life(service, home, env, tmp_path, manager):
+    install_stand_in(manager, home)
+    (home / "disabled").touch()
+    model = copy_checkpoint("qwen3", tmp_path / AWKWARD)
+    assert "not installed" in service("start", status=1)
+
+    env["TREADLE_KV_CACHE"] = "3MiB"
+    first = service("install", AWKWARD, "--port", "0", cwd=tmp_path)["daemon"]
+    assert completes(first) == str(model)
+    assert first["models"][0]["kv_budget"] == 3 * 2**20
+
+    (home / "config.toml").write_text("prot = 1")
+    for command in (["install", model], ["restart"]):
+        assert "did you mean port?" in service(*command, status=1)
+    (home / "config.toml").unlink()
+    assert "does not exist" in service("install", tmp_path / "absent", status=1)
+    assert service("start")["daemon"]["pid"] == first["pid"]
+
+    second = service("install", "--port", "0")["daemon"]
+    assert (second["models"], is_gone(first["pid"])) == ([], True)
+
+    os.kill(second["pid"], signal.SIGKILL)
+    transport = httpx.HTTPTransport(uds=str(home / "control.sock"), retries=10)
+    eventually(lambda: is_gone(second["pid"]))
+    third = httpx.Client(transport=transport, timeout=120).get("http://treadle/status").json()
+    assert service("status")["daemon"]["pid"] == third["pid"] != second["pid"]
+
+    fourth = service("restart")["daemon"]
+    assert is_gone(third["pid"])
+    service("stop")
+    assert is_gone(fourth["pid"])
+    stopped = service("status", status=3)
+    assert (stopped["installed"], stopped["active"], stopped["daemon"]) == (True, False, None)
+    for _ in range(2):
+        assert not service("uninstall")["installed"]
+    assert (home / "logs" / "crashes.log").read_text() == ""
+
+
+def test_a_service_that_cannot_start_says_why_and_does_not_loop(service, home, tiny):
+    install_stand_in("launchctl", home)
+    (home / "no-login").touch()  # As over SSH, where only the background domain exists.
+    assert "raise --kv-cache" in service("install", tiny, "--port=0", "--kv-cache=1kB", status=1)
+    assert not service("status", status=3)["active"]
+
+
+def test_the_plist_is_printed_on_any_system(env, home):
+    text = treadle(env | {"HF_TOKEN": "secret"}, "service", "install", "--print", "a/b").stdout
+    keys = plistlib.loads(text.encode())
+    check_plist(keys)
+    assert (keys["ProcessType"], keys["KeepAlive"]) == ("Interactive", True)
+    assert keys["ExitTimeOut"] > 50
+    assert keys["ProgramArguments"][-1] == "a/b"
+    assert "secret" not in text
+    assert list(home.iterdir()) == []
+    for mistake in ({"KeepAliv": True}, {"ExitTimeOut": "60"}):
+        with pytest.raises(AssertionError):
+            check_plist(keys | mistake)
+
+
+def test_a_system_service_runs_as_a_named_user_with_that_users_files(env):
+    del env["TREADLE_HOME"]
+    command = ["service", "install", "--print", "--system", "--user"]
+    keys = plistlib.loads(treadle(env, *command, "nobody").stdout.encode())
+    check_plist(keys)
+    their_home = pwd.getpwnam("nobody").pw_dir
+    assert (keys["UserName"], keys["EnvironmentVariables"]["HOME"]) == ("nobody", their_home)
+    assert keys["StandardErrorPath"].startswith(their_home)
+    assert "LimitLoadToSessionType" not in keys
+    assert "must not run as root" in treadle(env, *command, "root", status=1).stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_a_system_job_is_bootstrapped_as_its_user(home, monkeypatch):
+    monkeypatch.setenv("PATH", str(install_stand_in("launchctl", home)))
+    manager, output = Launchd(system=True), home / "output"
+    manager.path = home / manager.path.name
+    manager.install(Job(["/usr/bin/id", "-un"], {}, output, user="nobody"))
+    manager.start()
+    try:
+        assert json.loads((home / "job").read_text())["domain"] == "system"
+        assert eventually(lambda: output.exists() and output.read_text()).startswith("nobody")
+    finally:
+        manager.uninstall()
+    assert not manager.is_active()
+
+
+def test_a_key_is_never_written_into_a_definition(env):
+    done = treadle(env | {"TREADLE_API_KEY": "k"}, "service", "install", "--print", status=1)
+    assert "set api_key in" in done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+@pytest.mark.parametrize("flags", [[], ["--system", "--user", "daemon"]])
+def test_systemd_accepts_the_unit(env, home, flags):
+    env["HF_HOME"] = f"{home}/{AWKWARD}"
+    unit = treadle(env, "service", "install", "--print-unit", f"/{AWKWARD}", *flags).stdout
+    (home / "treadle.service").write_text(unit)
+    command = ["systemd-analyze", "verify", home / "treadle.service"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "treadle.service" in done.stderr) == (0, False), done.stderr

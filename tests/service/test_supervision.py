@@ -1,0 +1,164 @@
+"""Real workers that are killed, stopped and poisoned, and a daemon that is told to stop."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from support.daemons import INSTALLED, eventually, is_gone, logged, serving
+
+pytestmark = pytest.mark.xdist_group("service")
+LENGTH = 120
+
+
+def open_stream(daemon, number, length=LENGTH, **extras):
+    extras |= {"ignore_eos": True, "return_token_ids": True}
+    options = {"max_tokens": length, "seed": number, "temperature": number % 2}
+    return daemon.complete(f"Story {number}:", stream=True, extra_body=extras, **options)
+
+
+def read(stream):
+    choices = [chunk.choices[0] for chunk in stream]
+    tokens = [token for choice in choices for token in choice.token_ids]
+    return "".join(choice.text for choice in choices), tokens
+
+
+def slowed_streams(daemon, count):
+    """Streams that have each begun and are far from their end."""
+    (daemon.home / "slow").touch()
+    streams = [open_stream(daemon, number) for number in range(count)]
+
+    def all_have_begun():
+        requests = daemon.control.get("/requests").json()["requests"]
+        return sum(each["completion_tokens"] > 2 for each in requests) == count
+
+    eventually(all_have_begun)
+    return streams
+
+
+def summary_of(daemon, stream):
+    (summary,) = logged(daemon.home, "request", request=stream.response.headers["x-request-id"])
+    return summary
+
+
+def test_eight_streams_survive_a_killed_worker(treadled):
+    undisturbed = [read(open_stream(treadled, number)) for number in range(8)]
+    assert [len(tokens) for _, tokens in undisturbed] == [LENGTH] * 8
+    streams, before = slowed_streams(treadled, 8), treadled.status()
+
+    (treadled.home / "hold-loading").touch()
+    os.kill(before["worker_pid"], signal.SIGKILL)
+    eventually(lambda: treadled.http.get("/health").status_code == 503)
+    assert "being restarted" in treadled.http.get("/health").json()["reason"]
+    assert (treadled.status()["state"], treadled.status()["waiting"]) == ("restarting", 8)
+    latecomer = open_stream(treadled, 0)
+    (treadled.home / "slow").unlink()
+    (treadled.home / "hold-loading").unlink()
+
+    assert list(map(read, streams)) == undisturbed
+    assert read(latecomer) == undisturbed[0]
+    assert [summary_of(treadled, stream)["resumptions"] for stream in streams] == [1] * 8
+    assert treadled.http.get("/health").status_code == 200
+    assert treadled.status()["restarts"] == before["restarts"] + 1
+    (death,) = logged(treadled.home, "worker died", worker_pid=before["worker_pid"])
+    assert (death["cause"], len(death["requests"])) == ("was killed by signal 9", 8)
+
+
+def test_a_worker_that_hangs_is_replaced(treadled):
+    undisturbed = read(open_stream(treadled, 0))
+    (stream,), worker = slowed_streams(treadled, 1), treadled.status()["worker_pid"]
+    os.kill(worker, signal.SIGSTOP)
+    (treadled.home / "slow").unlink()
+    (treadled.home / "hold-loading").touch()
+    treadled.configure("stall_seconds = 0.2")
+    eventually(lambda: is_gone(worker))
+    assert treadled.http.get("/health").status_code == 503
+    treadled.configure("")
+    (treadled.home / "hold-loading").unlink()
+    assert read(stream) == undisturbed
+    assert logged(treadled.home, "worker died", cause="made no progress for 0.2 s")
+
+
+def test_a_hang_is_noticed_though_every_client_has_given_up(treadled):
+    worker = treadled.status()["worker_pid"]
+    os.kill(worker, signal.SIGSTOP)
+    with open_stream(treadled, 0):
+        eventually(lambda: treadled.control.get("/requests").json()["requests"])
+    eventually(lambda: not treadled.control.get("/requests").json()["requests"])
+    treadled.configure("stall_seconds = 0.2")
+    eventually(lambda: is_gone(worker))
+    eventually(lambda: treadled.http.get("/health").status_code == 200)
+
+
+def test_a_request_that_kills_workers_fails_alone(tiny, faults):
+    with serving(tiny, command=[INSTALLED], env=faults) as daemon:
+        undisturbed = [read(open_stream(daemon, number)) for number in range(3)]
+        streams = slowed_streams(daemon, 3)
+        poisoned = open_stream(daemon, 9, cache_salt="poison")
+        eventually(lambda: daemon.status()["restarts"])
+        (daemon.home / "slow").unlink()
+        with pytest.raises(openai.APIError, match="killed the model's worker repeatedly"):
+            read(poisoned)
+        assert list(map(read, streams)) == undisturbed
+        assert daemon.status()["restarts"] == 3
+        assert summary_of(daemon, poisoned)["code"] == "worker_killed"
+        assert "the poison worked" in daemon.run("logs", "--level", "warning").stdout
+
+
+def test_a_worker_that_cannot_restart_fails_requests_but_not_the_daemon(tiny, faults):
+    with serving(tiny, command=[INSTALLED], env=faults) as daemon:
+        (stream,) = slowed_streams(daemon, 1)
+        (daemon.home / "fail-loading").touch()
+        os.kill(daemon.status()["worker_pid"], signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="no memory today"):
+            read(stream)
+        eventually(lambda: "no memory today" in daemon.http.get("/health").text)
+        (daemon.home / "fail-loading").unlink()
+        assert daemon.chat(max_tokens=1).usage.completion_tokens == 1
+        assert daemon.http.get("/health").status_code == 200
+
+
+def test_sigterm_lets_streams_finish_and_refuses_new_ones(tiny, faults):
+    with serving(tiny, command=[INSTALLED], env=faults, config="drain_seconds = 50") as daemon:
+        (stream,) = slowed_streams(daemon, 1)
+        daemon.process.terminate()
+        eventually(lambda: "shutting down" in daemon.http.get("/health").text)
+        with pytest.raises(openai.InternalServerError, match="shutting down"):
+            daemon.chat()
+        (daemon.home / "slow").unlink()
+        assert len(read(stream)[1]) == LENGTH
+        assert daemon.process.wait(40) == 0
+        assert not (daemon.home / "control.sock").exists()
+
+
+def test_a_stalled_reader_cannot_hold_up_the_exit(tiny):
+    # About 6 MB, which is more than the sockets between can hold.
+    flood = {"prompt": [5], "max_tokens": 400, "n": 16, "logprobs": 20, "ignore_eos": True}
+    with (
+        serving(tiny, command=[INSTALLED], config="drain_seconds = 0.5") as daemon,
+        daemon.send_raw("/v1/completions", flood | {"stream": True}, receive_buffer=4096),
+        ThreadPoolExecutor() as threads,
+    ):
+        eventually(lambda: daemon.status()["requests"] == 1)
+        endless = threads.submit(read, open_stream(daemon, 0, 29_000))
+        worker = eventually(lambda: daemon.status()["running"] and daemon.status()["worker_pid"])
+        daemon.process.terminate()
+        assert "shutting down" in str(endless.exception(60))
+        assert daemon.process.wait(60) == 0
+        assert is_gone(worker)
+
+
+def test_the_machine_is_kept_awake_only_during_work(tiny, home, faults):
+    record = home / "caffeinated"
+    (home / "caffeinate").write_text(f'#!/bin/sh\necho $$ "$@" > {record}\nexec /bin/sleep 300\n')
+    (home / "caffeinate").chmod(0o755)
+    with serving(tiny, command=[INSTALLED], env=faults | {"PATH": str(home)}) as daemon:
+        assert not record.exists()
+        (stream,) = slowed_streams(daemon, 1)
+        pid, *flags = eventually(lambda: record.exists() and record.read_text().split())
+        assert flags == ["-i", "-w", str(daemon.process.pid)]
+        assert not is_gone(int(pid))
+        stream.close()
+        eventually(lambda: is_gone(int(pid)))

@@ -1,0 +1,29 @@
+"""Faults for a real worker, which finds this file on PYTHONPATH. Files in its home switch them."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+if "treadle.scheduler.worker" in sys.orig_argv:
+    from treadle.scheduler.policy import Scheduler
+
+    home = Path(os.environ["TREADLE_HOME"])
+    while (home / "hold-loading").exists():
+        time.sleep(0.02)
+    if (home / "fail-loading").exists():
+        print("no memory today", flush=True)
+        os._exit(1)
+    add, settle = Scheduler.add, Scheduler.settle
+
+    def faulty_add(self, request):
+        if request.cache_salt == "poison":
+            raise RuntimeError("the poison worked")
+        add(self, request)
+
+    def faulty_settle(self, *arguments):
+        if (home / "slow").exists():
+            time.sleep(0.1)
+        return settle(self, *arguments)
+
+    Scheduler.add, Scheduler.settle = faulty_add, faulty_settle
