@@ -42,12 +42,12 @@ WORKLOADS = {
     "one": Workload("qwen3-8b", [512]),
     "even": Workload("qwen3-8b", [1024] * 32),
     "ragged": Workload("qwen3-0.6b", [16384] + [_chance.randrange(128, 1024) for _ in range(31)]),
-    "gemma-1": Workload("gemma4-26b-a4b", [512]),
-    "gemma-16": Workload("gemma4-26b-a4b", [512] * 16),
-    "qwen-1": Workload("qwen3.6-35b-a3b", [512]),
-    "qwen-16": Workload("qwen3.6-35b-a3b", [512] * 16),
-    "deepseek-1": Workload("deepseek-v4-4-layers", [4096], has_peer=False),
-    "deepseek-16": Workload("deepseek-v4-4-layers", [512] * 16, has_peer=False),
+    "gemma-1": Workload("gemma4-26b-a4b", [512], reply=128),
+    "gemma-16": Workload("gemma4-26b-a4b", [256] * 16, reply=128),
+    "qwen-1": Workload("qwen3.6-35b-a3b", [512], reply=128),
+    "qwen-16": Workload("qwen3.6-35b-a3b", [256] * 16, reply=128),
+    "deepseek-1": Workload("deepseek-v4-4-layers", [4096], reply=128, has_peer=False),
+    "deepseek-16": Workload("deepseek-v4-4-layers", [256] * 16, reply=128, has_peer=False),
     "smoke": Workload("tiny", [40, 20], reply=48),
 }
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -178,8 +179,15 @@ class _Recorder(Outline):
     def _matrix_arrays(self, name, shape):
         arrays, form = super()._matrix_arrays(name, shape)
         if form:
-            packed, scales = mx.quantize(_random(shape), **form)
-            self.tensors |= {f"{name}.weight": packed, f"{name}.scales": scales}
+            if form["mode"] == "mxfp4":  # Any four bits are a number, with a deviation of 2.9.
+                exponent = 127 + round(math.log2(shape[-1] ** -0.5 / 2.9))
+                arrays = [
+                    _random_bits(arrays[0].shape),
+                    mx.full(arrays[1].shape, exponent, mx.uint8),
+                ]
+            else:
+                arrays = mx.quantize(_random(shape), **form)
+            self.tensors |= {f"{name}.weight": arrays[0], f"{name}.scales": arrays[1]}
         return arrays, form
 
 
@@ -214,5 +222,6 @@ def _random(size: tuple[int, ...]) -> mx.array:
     return (mx.random.normal(size) * size[-1] ** -0.5).astype(mx.bfloat16)
 
 
+@cache  # Layers may as well be alike, and writing gets much faster.
 def _random_bits(shape: tuple[int, ...]) -> mx.array:
     return mx.random.randint(0, 2**16, (*shape[:-1], 2 * shape[-1]), mx.uint16).view(mx.uint32)
