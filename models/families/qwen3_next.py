@@ -18,6 +18,9 @@ from ..ops.interface import DeltaHeads, Norm, Ops
 from . import qwen3_moe
 from .qwen3 import attention_style
 
+# On CUDA, MLX's fast quantized product takes only multiples of this many outputs.
+_ROW_MULTIPLE = 128
+
 
 class Config(qwen3_moe.Config, kw_only=True):
     model_type: str
@@ -64,7 +67,9 @@ class GatedDeltaNet:
         count, taps = config.linear_num_value_heads, config.linear_conv_kernel_dim
         key_size, value_size = config.linear_key_head_dim, config.linear_value_head_dim
         channels = 2 * config.key_width + config.value_width
-        self.project = weights.join(_projections(builder, name))
+        parts = _projections(builder, name)
+        spare = -(channels + config.value_width + 2 * count) % _ROW_MULTIPLE
+        self.project = weights.join([*parts, parts[-1].rows([0] * spare)] if spare else parts)
         self.output = weights.linear({f"{name}.out_proj": builder.width}, config.value_width)
         filters = weights.floats(
             f"{name}.conv1d.weight", (channels, 1, taps) if is_raw else (channels, taps, 1)

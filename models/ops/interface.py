@@ -152,7 +152,10 @@ class Ops(Protocol):
         ...
 
     def delta_net(self, projected: mx.array, heads: DeltaHeads) -> mx.array:
-        """Convolve, apply the delta rule, norm and gate. The columns are q, k, v, z, b and a."""
+        """Convolve, apply the delta rule, norm and gate.
+
+        The columns are q, k, v, z, b and a. Any more are ignored.
+        """
         ...
 
     def turn_tails(self, x: mx.array, rope: Rope, direction: int = 1) -> mx.array:

@@ -15,8 +15,8 @@ Rule = Callable[..., tuple[mx.array, mx.array]]
 
 def delta_net(access: Access, projected: mx.array, heads: DeltaHeads, rule: Rule) -> mx.array:
     key_width, value_width = heads.keys * heads.key_size, heads.values * heads.value_size
-    edges = accumulate([2 * key_width + value_width, value_width, heads.values])
-    channels, z, b, a = mx.split(projected.astype(mx.float32), list(edges), axis=1)
+    edges = accumulate([2 * key_width + value_width, value_width, heads.values, heads.values])
+    channels, z, b, a, _ = mx.split(projected.astype(mx.float32), list(edges), axis=1)
     *pair, values = mx.split(_convolve(access, channels, heads), [key_width, 2 * key_width], axis=1)
     queries, keys = (_unit(mx.unflatten(each, 1, (heads.keys, -1))) for each in pair)
     inputs = (
