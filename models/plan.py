@@ -4,6 +4,9 @@ from msgspec import Struct
 
 from ..cache.pages import Resize
 
+# The tokens that a grammar allows, a bit each from the lowest, by the number of the step's pick.
+Masks = dict[int, bytes]
+
 
 class Sampling(Struct, frozen=True, kw_only=True):
     temperature: float = 0.0
@@ -27,6 +30,7 @@ class Draw(Struct, frozen=True):
     sampling: Sampling
     prompt_length: int
     history: bytes = b""  # For penalties: the int32 tokens before the piece's last.
+    masked: bool = False  # The step's picks wait until it is given its masks.
 
 
 class Piece(Struct, frozen=True, kw_only=True):
@@ -53,6 +57,10 @@ class Plan(Struct, frozen=True):
     @property
     def only_decodes(self) -> bool:
         return all(len(piece.tokens) == 1 and piece.draw for piece in self.pieces)
+
+    @property
+    def needs_masks(self) -> bool:
+        return any(piece.draw and piece.draw.masked for piece in self.pieces)
 
 
 class Score(Struct, frozen=True, array_like=True):

@@ -9,30 +9,32 @@ from ..cache.arrays import evaluate, numpy_view, start_evaluating
 from .forward import Forward
 from .model import Model
 from .ops.tables import is_long
-from .plan import Outcome, Piece, Plan
-from .sampling import Row, Scores, pick
+from .plan import Masks, Outcome, Piece, Plan
+from .sampling import Row, Scores, pick, restrict
 
 
 class Step:
     """A step that the device has been given."""
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
-        self._pieces = pieces
+        self.pieces = pieces
         self.picks: mx.array | None = None  # One for each piece that draws, in order.
         self.pick_scores: Scores | None = None
         self.target_scores: dict[int, Scores] = {}  # By the piece's number.
         self.unread: mx.array | None = None  # Evaluated only for the pool writes behind it.
+        # What the picks are made from: a row each of logits, and of the token that gave them.
+        self.inputs: tuple[mx.array, mx.array] | None = None
 
     @property
     def arrays(self) -> list[object]:
         scores = [self.pick_scores, *self.target_scores.values()]
-        return [self.picks, self.unread, [each.arrays for each in scores if each]]
+        return [self.picks, self.inputs, self.unread, [each.arrays for each in scores if each]]
 
     def outcomes(self) -> list[Outcome]:
         """Wait for the device, and give an outcome for each piece."""
         evaluate(self.arrays)
-        outcomes = [Outcome() for _ in self._pieces]
-        drawn = [(p, o) for p, o in zip(self._pieces, outcomes, strict=True) if p.draw]
+        outcomes = [Outcome() for _ in self.pieces]
+        drawn = [(p, o) for p, o in zip(self.pieces, outcomes, strict=True) if p.draw]
         if self.picks is not None:
             for (_, outcome), token in zip(drawn, numpy_view(self.picks).tolist(), strict=True):
                 outcome.token = token
@@ -41,7 +43,7 @@ class Step:
             for (piece, outcome), score in zip(drawn, scores, strict=True):
                 outcome.score = None if piece.top_logprobs is None else score
         for number, scores in self.target_scores.items():
-            piece = self._pieces[number]
+            piece = self.pieces[number]
             counts = [piece.top_logprobs or 0] * len(piece.targets)
             outcomes[number].target_scores = scores.read(counts)
         return outcomes
@@ -57,7 +59,10 @@ class Runner:
         return self._forward.overlaps
 
     def launch(self, plan: Plan) -> Step:
-        """Start a step and return. Only a step that picks may be running still."""
+        """Start a step and return. Only a step that picks may be running still.
+
+        If the plan needs masks, `draw` must follow before the next launch.
+        """
         for order in plan.resizes:
             self._forward.resize(order)
         step = Step(plan.pieces)
@@ -67,11 +72,25 @@ class Runner:
             count = len(plan.pieces)
             tokens = self._tokens(plan.pieces, self._forward.decode_rows(count))
             logits = self._forward.decode(tokens, plan.pieces)
-            self._draw(step, plan.pieces, logits[:count], tokens[:count])
+            step.inputs = logits[:count], tokens[:count]
         else:
             self._launch_mixed(step, plan.pieces)
-        start_evaluating(step.arrays)
+        if plan.needs_masks:
+            start_evaluating(step.arrays)
+        else:
+            self.draw(step, {})
         return step
+
+    def draw(self, step: Step, masks: Masks) -> None:
+        """Queue a step's picks behind its forward pass."""
+        if step.inputs:
+            (logits, last_tokens), step.inputs = step.inputs, None
+            rows = [Row(piece.draw, piece.end) for piece in step.pieces if piece.draw]
+            step.picks = self._last_picks = pick(restrict(logits, masks), rows, last_tokens)
+            counts = [p.top_logprobs for p in step.pieces if p.draw and p.top_logprobs is not None]
+            if counts:
+                step.pick_scores = Scores(logits, step.picks, max(counts))
+        start_evaluating(step.arrays)
 
     def _launch_mixed(self, step: Step, pieces: Sequence[Piece]) -> None:
         order = sorted(range(len(pieces)), key=lambda number: is_long(pieces[number]))
@@ -81,8 +100,7 @@ class Runner:
         hidden = self._forward.hidden(tokens, packed)
         if drawing := [number for number, piece in enumerate(pieces) if piece.draw]:
             rows = mx.array([ends[number] - 1 for number in drawing])
-            logits = self._model.logits(hidden[rows])
-            self._draw(step, [pieces[number] for number in drawing], logits, tokens[rows])
+            step.inputs = self._model.logits(hidden[rows]), tokens[rows]
         else:
             step.unread = hidden
         for number, piece in enumerate(pieces):
@@ -103,12 +121,3 @@ class Runner:
                 sources[row] = rows + piece.follows
             row += len(piece.tokens)
         return mx.concatenate([mx.array(known), self._last_picks])[mx.array(sources)]
-
-    def _draw(
-        self, step: Step, pieces: Sequence[Piece], logits: mx.array, last_tokens: mx.array
-    ) -> None:
-        rows = [Row(piece.draw, piece.end) for piece in pieces if piece.draw]
-        step.picks = self._last_picks = pick(logits, rows, last_tokens)
-        counts = [piece.top_logprobs for piece in pieces if piece.top_logprobs is not None]
-        if counts:
-            step.pick_scores = Scores(logits, step.picks, max(counts))

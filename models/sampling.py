@@ -2,7 +2,7 @@
 
 A pick is the argmax of the processed logits plus Gumbel noise keyed by (seed, position). That is an
 exact draw from their softmax, and it depends on nothing but the request.
-The order is bias, penalties, temperature, top-k, top-p, min-p.
+The order is a grammar's mask, bias, penalties, temperature, top-k, top-p, min-p.
 """
 
 import math
@@ -12,8 +12,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ..cache.arrays import numpy_view, scatter_add
-from .plan import Draw, Sampling, Score
+from ..cache.arrays import from_numpy, numpy_view, scatter_add
+from .plan import Draw, Masks, Sampling, Score
 
 # Dividing by less could overflow, and would not change the pick.
 _COLDEST = 1e-5
@@ -23,6 +23,22 @@ _ODD_MULTIPLIER = 0x9E3779B97F4A7C15
 class Row(NamedTuple):
     draw: Draw
     position: int  # Of the token to be picked.
+
+
+def restrict(logits: mx.array, masks: Masks) -> mx.array:
+    """Rule out what each row's mask does not allow. A row without one keeps every token."""
+    if not masks:
+        return logits
+    count, width = logits.shape
+    size = -(-width // 8)
+    packed = b"".join(
+        [b"\xff" * size, *(mask[:size].ljust(size, b"\0") for mask in masks.values())]
+    )
+    places = {row: place for place, row in enumerate(masks, 1)}
+    table = from_numpy(np.frombuffer(packed, np.uint8).reshape(-1, size))
+    rows = table[mx.array([places.get(row, 0) for row in range(count)])]
+    bits = rows[:, :, None] & mx.array([1 << bit for bit in range(8)], mx.uint8)
+    return mx.where(mx.flatten(bits, 1)[:, :width], logits, -mx.inf)
 
 
 def pick(logits: mx.array, rows: Sequence[Row], last_tokens: mx.array) -> mx.array:

@@ -1,12 +1,19 @@
-"""Keeps the device busy: the host plans one step while the device runs the one before."""
+"""Keeps the device busy: the host plans one step while the device runs the one before.
+
+A grammar's mask depends on the last pick, but the forward pass does not wait for it: the pass is
+queued early as usual, the masks are made while it runs, and only the picks are queued late.
+"""
 
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
-from ..models.plan import Outcome, Plan
+from ..models.plan import Masks, Outcome, Plan
 from .jobs import Output
 from .policy import Batch, Scheduler
+
+# With only grammars to wait for, new commands are noticed this often.
+_COMPILE_POLL_SECONDS = 0.01
 
 
 class RunningStep(Protocol):
@@ -18,6 +25,8 @@ class StepRunner(Protocol):
     def overlaps(self) -> bool: ...
 
     def launch(self, plan: Plan) -> RunningStep: ...
+
+    def draw(self, step: Any, masks: Masks) -> None: ...
 
 
 class Engine:
@@ -42,7 +51,9 @@ class Engine:
         if current is None:
             self._began = self._clock()
             current = self._launch()
+            self._give_masks(current)
         if current is None:
+            self.scheduler.wait_for_grammar(_COMPILE_POLL_SECONDS)
             return []
         batch, step = current
         # A prefill is long, and whatever arrives or hangs up meanwhile should shape the next step.
@@ -55,12 +66,18 @@ class Engine:
         if self._under_way and not self._under_way[0].plan.only_decodes:
             # Building a prefill's graph takes long, and that time is not the decode step's.
             seconds, self._began = None, launched_at
-        return self.scheduler.settle(batch, outcomes, seconds)
+        outputs = self.scheduler.settle(batch, outcomes, seconds)
+        self._give_masks(self._under_way)
+        return outputs
 
     def give_back_memory(self) -> None:
         """Shrink the pools to the pages that are cached. The engine must be idle."""
         self.scheduler.cache.trim()
         self._runner.launch(Plan([], self.scheduler.cache.take_resizes()))
+
+    def _give_masks(self, launched: tuple[Batch, RunningStep] | None) -> None:
+        if launched and launched[0].plan.needs_masks:
+            self._runner.draw(launched[1], self.scheduler.masks(launched[0]))
 
     def _launch(self) -> tuple[Batch, RunningStep] | None:
         batch = self.scheduler.plan()

@@ -21,6 +21,7 @@ class Submit(Struct, tag=True, frozen=True, kw_only=True):
     score_prompt: bool = False
     priority: int = 0  # Lower goes first.
     cache_salt: str = ""
+    grammar: str | None = None  # In llguidance's Lark. It governs the reply from its first token.
     # What an earlier worker has delivered already. The sequence goes on from there.
     generated: list[int] = []
     prompt_scores: int = 0
@@ -37,3 +38,4 @@ class Output(Struct, array_like=True):
     finish: Finish | None = None
     miss: str | None = None  # Why more was not cached. Only a sequence's first output says.
     queued_seconds: float = 0.0  # From its arrival at this worker to its first admission.
+    error: str | None = None  # Its grammar has failed, which ends it.

@@ -6,6 +6,7 @@
   below it, so the first in rank always gets on.
 - One step may be planned while another runs, if that one only decodes. A sequence that ends or is
   preempted meanwhile has lost its lease, and its results are dropped.
+- A sequence with a grammar waits apart until that is compiled.
 """
 
 import time
@@ -16,7 +17,8 @@ from itertools import count
 from ..cache.chain import root_digest
 from ..cache.history import History
 from ..cache.index import Lease, PrefixCache
-from ..models.plan import Outcome, Plan
+from ..models.grammar import Grammars
+from ..models.plan import Masks, Outcome, Plan
 from .jobs import Output, Submit
 from .messages import Occupancy
 from .pacing import Pacer, tokens_within, work
@@ -51,11 +53,14 @@ class Scheduler:
         model_identity: str,
         limits: Limits,
         clock: Callable[[], float] = time.perf_counter,
+        grammars: Grammars | None = None,
     ) -> None:
         self.cache = cache
         self._identity, self._limits, self._clock = model_identity, limits, clock
+        self._grammars = grammars
         self._pacer = Pacer()
         self._history = History(cache)
+        self._compiling: dict[int, Sequence] = {}
         self._sequences: dict[int, Sequence] = {}
         self._running: dict[Sequence, Lease] = {}
         self._chosen: dict[Sequence, int] = {}  # Token counts in the step being planned.
@@ -69,14 +74,14 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not self._sequences
+        return not self._sequences and not self._compiling
 
     @property
     def occupancy(self) -> Occupancy:
         pages = self.cache.pages
         return Occupancy(
             running=len(self._running),
-            waiting=len(self._sequences) - len(self._running),
+            waiting=len(self._compiling) + len(self._sequences) - len(self._running),
             pages_in_use=pages.held_count,
             kv_bytes_in_use=pages.held_bytes,
             kv_bytes_allocated=pages.pool_bytes,
@@ -87,18 +92,31 @@ class Scheduler:
     def add(self, request: Submit) -> None:
         root = root_digest(self._identity, request.cache_salt)
         sequence = Sequence(request, next(self._arrivals), root, self._clock())
-        sequence.expected_hit = self.cache.deepest_hit(sequence.chain, sequence.reusable)
-        if self.cache.layout.needs_checkpoints:
-            self._place_checkpoints(sequence)
-        self._sequences[request.id] = sequence
-        self._may_admit = True
+        if request.grammar is None:
+            self._enqueue(sequence)
+            return
+        assert self._grammars, "this scheduler was made without grammars"
+        sequence.guide = self._grammars.guide(
+            request.grammar, request.generated, request.stop_tokens
+        )
+        self._compiling[request.id] = sequence
 
     def cancel(self, sequence_id: int) -> None:
         """Does nothing for a sequence that has ended already."""
         if sequence := self._sequences.pop(sequence_id, None):
             self._release(sequence)
+        elif (sequence := self._compiling.pop(sequence_id, None)) and sequence.guide:
+            sequence.guide.abandon()
+
+    def wait_for_grammar(self, seconds: float) -> None:
+        """For a caller with no step to run."""
+        if (oldest := next(iter(self._compiling.values()), None)) and oldest.guide:
+            oldest.guide.wait(seconds)
 
     def plan(self) -> Batch | None:
+        for number, sequence in list(self._compiling.items()):
+            if sequence.guide and sequence.guide.is_compiled:
+                self._enqueue(self._compiling.pop(number))
         for sequence in sorted(self._running, key=lambda each: each.rank):
             if sequence.is_decoding and sequence.generated < sequence.request.max_tokens:
                 self._reserve(sequence, 1)
@@ -114,6 +132,19 @@ class Scheduler:
             if piece.draw:
                 sequence.await_pick(next(picks))
         return Batch(Plan(pieces, self.cache.take_resizes()), owners)
+
+    def masks(self, batch: Batch) -> Masks:
+        """What the grammars allow a step to pick. Every step before it must have settled."""
+        pieces = batch.plan.pieces
+        picking = (owner for owner, piece in zip(batch.owners, pieces, strict=True) if piece.draw)
+        guides = {
+            number: sequence.guide
+            for number, (sequence, lease) in enumerate(picking)
+            if sequence.lease is lease and sequence.guide and not sequence.guide.error
+        }
+        if not (guides and self._grammars):
+            return {}
+        return dict(zip(guides, self._grammars.masks(list(guides.values())), strict=True))
 
     def settle(self, batch: Batch, outcomes: list[Outcome], seconds: float | None) -> list[Output]:
         """Take in a finished step and what it cost, if known. Steps settle in the order planned."""
@@ -133,6 +164,13 @@ class Scheduler:
                     self.cancel(output.id)
         self._may_admit |= not batch.plan.only_decodes
         return outputs
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        sequence.expected_hit = self.cache.deepest_hit(sequence.chain, sequence.reusable)
+        if self.cache.layout.needs_checkpoints:
+            self._place_checkpoints(sequence)
+        self._sequences[sequence.request.id] = sequence
+        self._may_admit = True
 
     def _place_checkpoints(self, sequence: Sequence) -> None:
         boundary_before = self.cache.layout.boundary_before

@@ -2,6 +2,7 @@
 
 from ..cache.chain import TokenChain
 from ..cache.index import Lease
+from ..models.grammar import Guide
 from ..models.plan import Draw, Outcome, Piece
 from .jobs import Finish, Output, Submit
 
@@ -11,6 +12,7 @@ class Sequence:
         self.request = request
         self.rank = (request.priority, arrival)  # The lower may preempt the higher.
         self.chain = TokenChain(root, request.prompt + request.generated)
+        self.guide: Guide | None = None  # It has seen every generated token of the chain.
         self.checkpoints: set[int] = set()
         self.lease: Lease | None = None  # None while it waits.
         # For each step under way that picks a token for it: which of that step's picks.
@@ -57,7 +59,7 @@ class Sequence:
         draw = None
         if end == self.length and self.generated < request.max_tokens:
             history = tokens[: end - 1].tobytes() if request.sampling.has_penalty else b""
-            draw = Draw(request.sampling, len(request.prompt), history)
+            draw = Draw(request.sampling, len(request.prompt), history, self.guide is not None)
         return Piece(
             start=start,
             tokens=tokens[start:end].tolist() if follows is None else [0],
@@ -84,6 +86,10 @@ class Sequence:
         # After a preemption, rows that were scored before may be computed again.
         scores = outcome.target_scores[max(0, self._scored - piece.start) :]
         self._scored += len(scores)
+        if self.guide and outcome.token is not None:
+            self.guide.advance(outcome.token)
+            if error := self.guide.error:
+                return Output(self.request.id, self._cached_tokens, finish="stop", error=error)
         if outcome.token is not None:
             self.chain.tokens.append(outcome.token)
             del self._awaited_picks[0]

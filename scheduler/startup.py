@@ -8,6 +8,7 @@ from ..cache.index import PrefixCache
 from ..cache.layout import Layout
 from ..models.checkpoint.folder import CheckpointError, identity
 from ..models.device import choose_forward, open_device
+from ..models.grammar import Grammars
 from ..models.load import load_model
 from ..models.plan import Sampling
 from ..models.runner import Runner
@@ -24,10 +25,12 @@ _WARM_UP_SAMPLINGS = (
     Sampling(),
     Sampling(temperature=1, top_k=8, top_p=0.9, presence_penalty=1, logit_bias={0: 1}),
 )
+_WARM_UP_GRAMMAR = "start: /[a-z]+/"
 
 
 def start_engine(order: Load) -> tuple[Engine, Ready]:
     device, folder = open_device(), Path(order.folder)
+    grammars = Grammars(folder)
     model = load_model(folder, through_numpy=device.prefers_numpy)
     mx.clear_cache()
     weight_bytes = mx.get_active_memory()
@@ -42,7 +45,10 @@ def start_engine(order: Load) -> tuple[Engine, Ready]:
     runner, cache = Runner(model, choice.forward), PrefixCache(layout, budget)
     context_limit = layout.longest_context(budget, model.max_positions)
     if device.dialect:
-        _warm_up(Engine(Scheduler(cache, "warm-up", Limits()), runner), context_limit)
+        _warm_up(
+            Engine(Scheduler(cache, "warm-up", Limits(), grammars=grammars), runner), context_limit
+        )
+    grammars.finish_loading()
     ready = Ready(
         context_limit=context_limit,
         vocab_size=model.vocab_size,
@@ -52,7 +58,7 @@ def start_engine(order: Load) -> tuple[Engine, Ready]:
         operations=choice.operations,
         warning=choice.warning,
     )
-    return Engine(Scheduler(cache, identity(folder), Limits()), runner), ready
+    return Engine(Scheduler(cache, identity(folder), Limits(), grammars=grammars), runner), ready
 
 
 def _warm_up(engine: Engine, context_limit: int) -> None:
@@ -65,6 +71,7 @@ def _warm_up(engine: Engine, context_limit: int) -> None:
                     max_tokens=_WARM_UP_REPLY,
                     sampling=sampling,
                     top_logprobs=2 if sampling.temperature else None,
+                    grammar=_WARM_UP_GRAMMAR if number else None,
                 )
             )
         while not engine.is_idle:

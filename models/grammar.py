@@ -1,0 +1,104 @@
+"""Which tokens a grammar allows next, through llguidance.
+
+A guide's state is a function of its grammar and of the tokens generated, so it needs no saving
+across a preemption or a worker's restart. Grammars compile on other threads, without the GIL.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+
+_THREADS = 4
+# llguidance fixes the end token with the vocabulary, while ours come with each request. So it is
+# given one that the model never picks.
+_UNUSED_END = "<|treadle:end of grammar|>"
+
+
+class Guide:
+    """One sequence's place in its grammar."""
+
+    def __init__(self, compiled: Future[LLMatcher], stop_tokens: frozenset[int]) -> None:
+        self._compiled, self.stop_tokens = compiled, stop_tokens
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiled.done()
+
+    @property
+    def matcher(self) -> LLMatcher:
+        return self._compiled.result()
+
+    @property
+    def error(self) -> str | None:
+        """Why the grammar can be followed no further."""
+        if cause := self._compiled.exception():
+            return f"the model's tokenizer does not support grammars: {cause}"
+        return self.matcher.get_error().partition("\n")[0] or None
+
+    def wait(self, seconds: float) -> None:
+        wait([self._compiled], seconds)
+
+    def abandon(self) -> None:
+        self._compiled.cancel()
+
+    def advance(self, token: int) -> None:
+        if token not in self.stop_tokens and not self.error:
+            self.matcher.consume_token(token)
+
+
+class Grammars:
+    """Compiles and evaluates grammars over one checkpoint's vocabulary."""
+
+    def __init__(self, folder: Path) -> None:
+        self._compilers = ThreadPoolExecutor(_THREADS, "grammar")
+        self._vocabulary = self._compilers.submit(_read_vocabulary, folder / "tokenizer.json")
+        self._maskers = LLExecutor(_THREADS)
+
+    def finish_loading(self) -> None:
+        """Reading the vocabulary holds the GIL, so it should be over before any stream starts."""
+        wait([self._vocabulary])
+
+    def guide(self, grammar: str, generated: list[int], stop_tokens: frozenset[int]) -> Guide:
+        return Guide(self._compilers.submit(self._compile, grammar, generated), stop_tokens)
+
+    def masks(self, guides: Sequence[Guide]) -> list[bytes]:
+        """For each guide, a bit a token, lowest first. None of them may have an error."""
+        vocabulary = self._vocabulary.result()
+        words = allocate_token_bitmask(len(guides), vocabulary.vocab_size)
+        matchers = [(guide.matcher, row) for row, guide in enumerate(guides)]
+        fill_next_token_bitmask_par(self._maskers, matchers, words)
+        masks: list[bytes] = []
+        for guide, row in zip(guides, words.view(np.uint8), strict=True):
+            mask, may_stop = bytearray(row), guide.matcher.is_accepting()
+            _set_bit(mask, vocabulary.eos_token, False)
+            for token in guide.stop_tokens:
+                _set_bit(mask, token, may_stop)
+            masks.append(bytes(mask))
+        return masks
+
+    def _compile(self, grammar: str, generated: list[int]) -> LLMatcher:
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._vocabulary.result(), grammar, log_level=0, limits=limits)
+        matcher.consume_tokens(generated)
+        matcher.compute_bitmask()  # The first builds much of the lexer.
+        return matcher
+
+
+def _read_vocabulary(path: Path) -> LLTokenizer:
+    tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.add_special_tokens([_UNUSED_END])
+    return LLTokenizer(tokenizer.to_str(), eos_token=tokenizer.token_to_id(_UNUSED_END))
+
+
+def _set_bit(mask: bytearray, token: int, value: bool) -> None:
+    byte, bit = divmod(token, 8)
+    mask.extend(bytes(max(0, byte + 1 - len(mask))))
+    mask[byte] = mask[byte] & ~(1 << bit) | value << bit
