@@ -1,8 +1,8 @@
 """The one request type and the one stream of events that every protocol adapts."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from hashlib import sha256
 
 import msgspec
@@ -11,7 +11,10 @@ import trio
 from ...models.plan import Sampling, Score
 from ...scheduler.jobs import Finish, Output, Submit
 from ..errors import RequestError
+from ..text.parsing.parser import Expectation, ReplyParser
+from ..text.parsing.reply import Fragment
 from ..text.streaming import Detokenizer, StopScanner
+from ..text.tokenizer import Tokenizer
 from .profile import Profile
 
 
@@ -29,6 +32,9 @@ class Request:
     priority: int = 0
     cache_salt: str = ""
     starts_text: bool = False  # The reply is a text of its own, not the prompt's continuation.
+    more_end_tokens: frozenset[int] = frozenset()  # Beside the model's own.
+    expectation: Expectation | None = None  # None takes the whole reply for text.
+    grammar: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,26 +42,35 @@ class Delta:
     """What one step added to one choice."""
 
     choice: int
-    text: str
+    fragments: list[Fragment]
     token: int | None
     score: Score | None
     finish: Finish | None
 
+    @property
+    def text(self) -> str:
+        return "".join(text for kind, text in self.fragments if kind == "text")
 
-@dataclass
+
 class Choice:
-    """One sequence of a request, and the text that it has made so far."""
+    """One sequence of a request, and the reply that it has made so far."""
 
-    index: int
-    prompt: list[int]
-    detokenizer: Detokenizer
-    scanner: StopScanner
-    tokens: list[int] = field(default_factory=list[int])
-    prompt_scores: list[Score] = field(default_factory=list[Score])
-    cached_tokens: int = 0
-    miss: str | None = None
-    queued_seconds: float = 0.0
-    finish: Finish | None = None
+    def __init__(
+        self, index: int, prompt: list[int], request: Request, tokenizer: Tokenizer
+    ) -> None:
+        self.index, self.prompt = index, prompt
+        self.tokens: list[int] = []
+        self.prompt_scores: list[Score] = []
+        self.cached_tokens = self.reasoning_tokens = self.calls = 0
+        self.miss: str | None = None
+        self.queued_seconds = 0.0
+        self.finish: Finish | None = None
+        self.scanner = StopScanner(request.stops)
+        expectation = request.expectation
+        markers = expectation.markers if expectation else ()
+        self._detokenizer = Detokenizer(tokenizer, starts_text=request.starts_text, markers=markers)
+        self._parser = ReplyParser(expectation) if expectation and markers else None
+        self._allows_one_call = expectation is not None and not expectation.parallel_calls
 
     def absorb(self, output: Output) -> Delta | None:
         if not self.tokens:
@@ -69,13 +84,35 @@ class Choice:
         if output.token is not None:
             self.tokens.append(output.token)
             if output.finish != "stop":
-                text = self.detokenizer.add(output.token)
+                text = self._detokenizer.add(output.token)
         if output.finish:
-            text = self.scanner.add(text + self.detokenizer.flush()) + self.scanner.flush()
-        else:
-            text = self.scanner.add(text)
-        self.finish = "stop" if self.scanner.found else output.finish
-        return Delta(self.index, text, output.token, output.score, self.finish)
+            text += self._detokenizer.flush()
+        self.finish = output.finish
+        fragments = [each for each in self._until_stop(self._parse(text)) if each.text]
+        return Delta(self.index, fragments, output.token, output.score, self.finish)
+
+    def _parse(self, text: str) -> list[Fragment]:
+        if not self._parser:
+            return [Fragment("text", text)]
+        fragments = self._parser.feed(text, is_last=self.finish is not None)
+        self.reasoning_tokens += self._parser.is_reasoning
+        return fragments
+
+    def _until_stop(self, fragments: list[Fragment]) -> Iterator[Fragment]:
+        """A stop string counts only in the answer's text. A call too many stops the reply too."""
+        for kind, text in fragments:
+            if kind == "text":
+                yield Fragment(kind, self.scanner.add(text))
+            else:
+                yield Fragment("text", self.scanner.flush())
+            if self.scanner.found or (kind == "call" and self.calls and self._allows_one_call):
+                self.finish = "stop"
+                return
+            if kind != "text":
+                self.calls += kind == "call"
+                yield Fragment(kind, text)
+        if self.finish:
+            yield Fragment("text", self.scanner.flush())
 
 
 @dataclass(frozen=True)
@@ -83,6 +120,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int  # Among the completion's.
 
 
 class Generation:
@@ -96,12 +134,7 @@ class Generation:
         self._profile, self._context_limit = profile, context_limit
         prompts = (prompt for prompt in request.prompts for _ in range(request.copies))
         self.choices = [
-            Choice(
-                index,
-                prompt,
-                Detokenizer(profile.tokenizer, starts_text=request.starts_text),
-                StopScanner(request.stops),
-            )
+            Choice(index, prompt, request, profile.tokenizer)
             for index, prompt in enumerate(prompts)
         ]
         self.started_at = time.monotonic()
@@ -124,28 +157,35 @@ class Generation:
             prompt_tokens=sum(map(len, self.request.prompts)),
             cached_tokens=sum(min(each.cached_tokens for each in family) for family in families),
             completion_tokens=sum(len(choice.tokens) for choice in self.choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
         )
 
     def submission(self, number: int, choice: Choice) -> Submit:
         """What any worker needs in order to go on with `choice` from where it stands."""
         request, room = self.request, self._context_limit - len(choice.prompt)
         seed = _seed_of_copy(request.sampling.seed, choice.index % request.copies)
+        ends = self._profile.end_tokens | request.more_end_tokens
         return Submit(
             id=number,
             prompt=choice.prompt,
             max_tokens=room if request.max_tokens is None else min(room, request.max_tokens),
             sampling=msgspec.structs.replace(request.sampling, seed=seed),
-            stop_tokens=frozenset() if request.ignore_eos else self._profile.end_tokens,
+            # A grammar that is complete allows nothing but an end token.
+            stop_tokens=frozenset() if request.ignore_eos and not request.grammar else ends,
             top_logprobs=request.top_logprobs,
             score_prompt=request.score_prompt,
             priority=request.priority,
             cache_salt=request.cache_salt,
+            grammar=request.grammar,
             generated=list(choice.tokens),
             prompt_scores=len(choice.prompt_scores),
         )
 
     def deliver(self, choice: Choice, output: Output) -> None:
-        if delta := choice.absorb(output):
+        if output.error:
+            message = f"the reply's format could not be enforced: {output.error}"
+            self.fail(RequestError(message, code="grammar_failed"))
+        elif delta := choice.absorb(output):
             self.first_token_at = self.first_token_at or time.monotonic()
             self._unfinished -= delta.finish is not None
             self._deltas.append(delta)

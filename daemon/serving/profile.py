@@ -5,23 +5,15 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ...models.checkpoint.folder import CheckpointError, Json, parse, read_json, weight_files
+from ...models.checkpoint.folder import Json, parse, read_json, weight_files
 from ...models.families import module_for
 from ...models.plan import Sampling
+from ..text.formats.deepseek import deepseek_v4_template
+from ..text.formats.detection import choose_format
+from ..text.infill import Infill
+from ..text.prompting import Prompter
 from ..text.template import ChatTemplate, special_token_names
 from ..text.tokenizer import Tokenizer
-
-TOOL_FORMATS = (
-    "dsml",
-    "gemma4",
-    "generic",
-    "harmony",
-    "llama3",
-    "mistral",
-    "mistral-list",
-    "qwen",
-    "qwen-xml",
-)
 
 
 class _Ending(Struct):
@@ -45,14 +37,13 @@ class Profile:
     end_tokens: frozenset[int]
     sampling: Sampling
     max_tokens: int | None
-    tool_format: str | None
+    tool_format: str
+    prompter: Prompter | None  # There is one if there is a template.
+    infill: Infill | None
 
 
 def read_profile(folder: Path, tool_format: str | None = None) -> Profile:
     """`tool_format` overrides the syntax of calls that is detected from the checkpoint."""
-    if tool_format is not None and tool_format not in TOOL_FORMATS:
-        known = ", ".join(TOOL_FORMATS)
-        raise CheckpointError(f"there is no tool format {tool_format!r}; choose one of: {known}")
     config = read_json(folder / "config.json")
     module_for(config)
     weight_files(folder)
@@ -63,11 +54,17 @@ def read_profile(folder: Path, tool_format: str | None = None) -> Profile:
     end_tokens = _end_tokens(config, "config.json")
     end_tokens |= _end_tokens(config.get("text_config") or {}, "config.json, text_config")
     end_tokens |= _end_tokens(generation, "generation_config.json")
-    named_end = tokenizer.token_id(special_token_names(folder).get("eos_token", ""))
+    special_tokens = special_token_names(folder)
+    template = ChatTemplate.load(folder, tokenizer)
+    if template is None and config.get("model_type") == "deepseek_v4":
+        template = ChatTemplate(deepseek_v4_template(), special_tokens, tokenizer)
+    tool_template = ChatTemplate.load(folder, tokenizer, "tool_use") or template
+    syntax = choose_format(tool_template, tool_format)
+    end_tokens |= tokenizer.token_ids([special_tokens.get("eos_token", ""), *syntax.end_markers])
     return Profile(
         tokenizer=tokenizer,
-        template=ChatTemplate.load(folder, tokenizer),
-        end_tokens=end_tokens if named_end is None else end_tokens | {named_end},
+        template=template,
+        end_tokens=end_tokens,
         sampling=Sampling(
             temperature=defaults.temperature if defaults.do_sample else 0.0,
             top_k=max(0, defaults.top_k),
@@ -76,7 +73,9 @@ def read_profile(folder: Path, tool_format: str | None = None) -> Profile:
             repetition_penalty=defaults.repetition_penalty,
         ),
         max_tokens=defaults.max_new_tokens,
-        tool_format=tool_format,
+        tool_format=syntax.name,
+        prompter=template and Prompter(tokenizer, template, tool_template or template, syntax),
+        infill=Infill.detect(tokenizer),
     )
 
 

@@ -7,17 +7,22 @@ from .tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Holds back the bytes of an unfinished character. Special tokens give no text."""
+    """Holds back the bytes of an unfinished character.
 
-    def __init__(self, tokenizer: Tokenizer, *, starts_text: bool) -> None:
-        self._tokenizer = tokenizer
+    A special token gives no text, unless it is part of one of the `markers` that a parser awaits.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, *, starts_text: bool, markers: Sequence[str] = ()
+    ) -> None:
+        self._tokenizer, self._markers = tokenizer, markers
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._drops_space = starts_text and tokenizer.adds_leading_space
 
     def add(self, token: int) -> str:
-        if self._tokenizer.is_special(token):
-            return ""
         data = self._tokenizer.token_bytes(token)
+        if self._tokenizer.is_special(token) and not any(data.decode() in m for m in self._markers):
+            return ""
         if self._drops_space and data:
             data, self._drops_space = data.removeprefix(b" "), False
         return self._decoder.decode(data)
@@ -41,7 +46,7 @@ class StopScanner:
             start, self.found = min(matches)
             self._held = ""
             return text[:start]
-        safe = min((_unfinished_start(text, stop) for stop in self._stops), default=len(text))
+        safe = min((unfinished_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -50,7 +55,7 @@ class StopScanner:
         return held
 
 
-def _unfinished_start(text: str, stop: str) -> int:
+def unfinished_start(text: str, stop: str) -> int:
     """Where the longest tail of `text` that begins `stop` starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

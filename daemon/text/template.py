@@ -7,10 +7,19 @@ import jinja2
 
 from ...models.checkpoint.folder import CheckpointError, Json, read_json
 from ..errors import RequestError
+from .conversation import joined
 from .sandbox import compile_template
 from .tokenizer import Tokenizer
 
 _OWN_VARIABLES = {"messages", "tools", "documents", "add_generation_prompt"}
+_PROBE_TOOL: Json = {
+    "type": "function",
+    "function": {
+        "name": "probe_tool",
+        "description": "a",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
 
 
 def special_token_names(folder: Path) -> dict[str, str]:
@@ -33,23 +42,32 @@ class ChatTemplate:
             raise CheckpointError(
                 f"the chat template is not valid Jinja at line {error.lineno}: {error.message}"
             ) from None
+        self.source = source
         self._special_tokens, self._tokenizer = special_tokens, tokenizer
+        self.shows_tools = "probe_tool" in self._probe(
+            [{"role": "user", "content": "a"}], [_PROBE_TOOL]
+        )
+        self._takes_two_users = self._shows_all("user", "user")
         self._takes_system = self._shows_all("system", "user")
         self._takes_two_systems = self._shows_all("system", "system", "user")
         self._takes_late_system = self._shows_all("user", "assistant", "system", "user")
 
     @classmethod
-    def load(cls, folder: Path, tokenizer: Tokenizer) -> "ChatTemplate | None":
-        source = _read_source(folder)
+    def load(
+        cls, folder: Path, tokenizer: Tokenizer, name: str = "default"
+    ) -> "ChatTemplate | None":
+        source = _read_source(folder, name)
         return cls(source, special_token_names(folder), tokenizer) if source else None
 
-    def encode(self, messages: list[Json], extras: Json) -> list[int]:
+    def encode(
+        self, messages: list[Json], extras: Json, tools: list[Json] | None = None
+    ) -> list[int]:
         """Each message has a role and text content. `extras` are further template variables."""
         if reserved := sorted(_OWN_VARIABLES & extras.keys()):
             raise RequestError(
                 f"chat_template_kwargs cannot set {reserved[0]}", param="chat_template_kwargs"
             )
-        variables = extras | {"messages": self._place_system_text(messages)}
+        variables = extras | {"messages": self._place_text(messages), "tools": tools}
         try:
             return self._tokenizer.encode_rendered(self._render, variables)
         except Exception as error:  # A template may raise anything that Python can.
@@ -61,52 +79,59 @@ class ChatTemplate:
         fixed = {"tools": None, "documents": None, "add_generation_prompt": True}
         return self._template.render(self._special_tokens | fixed | variables)
 
+    def _probe(self, messages: list[Json], tools: list[Json] | None = None) -> str:
+        try:
+            return self._render({"messages": messages, "tools": tools})
+        except Exception:
+            return ""
+
     def _shows_all(self, *roles: str) -> bool:
         """Whether a conversation with these roles renders whole and in order."""
         marks = [f"probe-{number}-probe" for number in range(len(roles))]
         messages = [{"role": r, "content": mark} for r, mark in zip(roles, marks, strict=True)]
-        try:
-            text = self._render({"messages": messages})
-        except Exception:
-            return False
+        text = self._probe(messages)
         places = [text.find(mark) for mark in marks]
         return places[0] >= 0 and places == sorted(places)
 
-    def _place_system_text(self, messages: list[Json]) -> list[Json]:
-        """System text that the template would drop, move or refuse joins its neighbour instead."""
+    def _place_text(self, messages: list[Json]) -> list[Json]:
+        """A turn that the template would drop, move or refuse joins its neighbour instead."""
         placed: list[Json] = []
         joins_next_user = False
         for message in messages:
             role, last_role = message["role"], placed[-1]["role"] if placed else None
             is_leading = all(earlier["role"] == "system" for earlier in placed)
-            joins = joins_next_user and role == "user"
+            joins = role == last_role == "user" and (joins_next_user or not self._takes_two_users)
             joins_next_user = False
             if role == "system":
                 if not (self._takes_system if is_leading else self._takes_late_system):
                     message = message | {"role": "user"}
-                    joins, joins_next_user = last_role == "user", True
+                    # As a user's turn after a result, it would make templates drop past reasoning.
+                    joins, joins_next_user = last_role in ("user", "tool"), True
                 elif is_leading and placed:
                     joins = not self._takes_two_systems
             if joins:
-                text = f"{placed[-1]['content']}\n\n{message['content']}"
-                placed[-1] = placed[-1] | {"content": text}
+                placed[-1] = joined(placed[-1], message)
             else:
                 placed.append(message)
         return placed
 
 
-def _read_source(folder: Path) -> str | None:
-    file = folder / "chat_template.jinja"
+def _read_source(folder: Path, name: str) -> str | None:
+    is_default = name == "default"
+    main_file = folder / "chat_template.jinja"
+    file = main_file if is_default else folder / "additional_chat_templates" / f"{name}.jinja"
     if file.exists():
         try:
             return file.read_text(encoding="utf-8")
         except (OSError, ValueError) as error:
             raise CheckpointError(f"cannot read {file}: {error}") from None
-    for name in ("tokenizer_config.json", "chat_template.json"):
-        source = read_json(folder / name, required=False).get("chat_template")
+    for config in () if main_file.exists() else ("tokenizer_config.json", "chat_template.json"):
+        source = read_json(folder / config, required=False).get("chat_template")
         if isinstance(source, list):
             named = cast(list[Json], source)
-            source = next((e.get("template") for e in named if e.get("name") == "default"), None)
+            source = next((e.get("template") for e in named if e.get("name") == name), None)
+        elif not is_default:
+            continue
         if isinstance(source, str):
             return source
     return None

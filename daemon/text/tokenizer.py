@@ -3,8 +3,9 @@
 import json
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,8 +29,12 @@ class Tokenizer:
         self._added: dict[int, str] = {number: token.content for number, token in added.items()}
         self._special: dict[int, Any] = {n: token for n, token in added.items() if token.special}
         self._special_ids = {token.content: number for number, token in self._special.items()}
-        longest_first = sorted(self._special_ids, key=len, reverse=True)
-        self._special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._special_pattern = _any_of(self._special_ids)
+        # llguidance matches these by id alone: the special tokens, and added ones in <brackets>.
+        self._control_ids = self._special_ids | {
+            text: number for number, text in self._added.items() if text[:1] + text[-1:] == "<>"
+        }
+        self._control_pattern = _any_of(self._control_ids)
         decoder = json.loads(self._inner.decoder.__getstate__() if self._inner.decoder else "{}")
         steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
         self._is_byte_level = "ByteLevel" in steps
@@ -39,8 +44,15 @@ class Tokenizer:
         # Digits pass unchanged through whatever a template does to a string.
         self._nonce = str(secrets.randbelow(9 * 10**29) + 10**29)
 
-    def token_id(self, text: str) -> int | None:
-        return self._inner.token_to_id(text)
+    def token_ids(self, texts: Iterable[str]) -> frozenset[int]:
+        """Of those of `texts` that are tokens."""
+        found = map(self._inner.token_to_id, texts)
+        return frozenset(token for token in found if token is not None)
+
+    def split_controls(self, text: str) -> list[str | int]:
+        """Runs of text, which may be empty, with a control token's id between each two."""
+        parts = self._control_pattern.split(text)
+        return [self._control_ids[part] if at % 2 else part for at, part in enumerate(parts)]
 
     def is_special(self, token: int) -> bool:
         return token in self._special
@@ -49,17 +61,40 @@ class Tokenizer:
         """A raw prompt: special tokens in it count, and the tokenizer adds its own, such as BOS."""
         return _encode(self._inner, text, add_special_tokens=True)
 
+    def encode_markup(self, text: str) -> list[int]:
+        """Part of a prompt: special tokens in it count, and none is added."""
+        return _encode(self._inner, text, add_special_tokens=False)
+
+    def encode_as_text(self, text: str, also_special: Container[int]) -> list[int]:
+        """Special tokens that `text` spells stay text, and so do those in `also_special`."""
+        tokens: list[int] = []
+        for token in self.encode_markup(text):
+            if token in self._added and (token in self._special or token in also_special):
+                spelling = self._added[token]
+                tokens += self.encode_markup(spelling[:1]) + self.encode_markup(spelling[1:])
+            else:
+                tokens.append(token)
+        return tokens
+
+    def leading_tokens(self) -> list[int]:
+        """What the tokenizer puts before a raw prompt, such as BOS."""
+        return list(takewhile(self.is_special, self.encode("a")))
+
     def encode_rendered(self, render: Callable[[Any], str], data: object) -> list[int]:
         """Encode `render(data)`. Special tokens that `data` spells stay text; `render`'s count."""
         text = render(self._disguise(data))
         if self._nonce not in text:
-            return _encode(self._inner, text, add_special_tokens=False)
+            return self.encode_markup(text)
         literal, real_ids = self._literal_tokenizer
         text = self._special_pattern.sub(lambda m: self._stand_in(self._special_ids[m[0]]), text)
         disguised = rf"{self._nonce}(\d{{9}})"
         text = re.sub(disguised, lambda match: self._special[int(match[1])].content, text)
         tokens = _encode(literal, text, add_special_tokens=False)
         return [real_ids.get(token, token) for token in tokens]
+
+    def decode(self, tokens: list[int]) -> str:
+        """Special tokens included."""
+        return self._inner.decode_batch([tokens], skip_special_tokens=False)[0]
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text. Ids past the vocabulary add nothing."""
@@ -122,6 +157,11 @@ class Tokenizer:
         inner.no_truncation()
         inner.no_padding()
         return inner
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool) -> list[int]:

@@ -1,8 +1,10 @@
 import pytest
 import tokenizers
 
+from support import scripted
 from support.checkpoints import FIXTURES, copy_checkpoint
 from support.daemons import serving
+from support.replies import ADDED_MARKERS, write_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -21,3 +23,16 @@ def daemon(checkpoint):
 @pytest.fixture(scope="session")
 def library_tokenizer():
     return tokenizers.Tokenizer.from_file(str(FIXTURES / "tokenizer" / "tokenizer.json"))
+
+
+@pytest.fixture(scope="session")
+def actor(tmp_path_factory):
+    """A daemon whose model reasons and calls tools, by script or at random."""
+    folder = tmp_path_factory.mktemp("models") / "actor"
+    copy_checkpoint("llama", folder, max_position_embeddings=60_000)
+    write_tokenizer(folder, added=ADDED_MARKERS)
+    (folder / "chat_template.jinja").write_text(scripted.TEMPLATE)
+    flags = "--kv-cache", "128MiB", "--heartbeat-seconds", "0.05"
+    with serving(folder, *flags, command=scripted.COMMAND) as daemon:
+        yield daemon
+        assert "Traceback" not in daemon.output

@@ -183,7 +183,10 @@ def test_a_past_tool_call_needs_no_content(daemon, content):
     user, _, result = CHATS["chats"][2]
     function = {"name": "save_note", "arguments": '{"text":"<oats> & é","due":7}'}
     call = {"role": "assistant", "tool_calls": [{"id": "c1", "function": function}], **content}
-    assert daemon.chat(messages=[user, call, result]).usage.prompt_tokens == len(CHATS["tiny"][2])
+    tokens = daemon.http.post("/tokenize", json={"messages": [user, call, result]}).json()
+    prompt = daemon.http.post("/detokenize", json=tokens).json()["prompt"]
+    written = '{"name": "save_note", "arguments": {"text": "<oats> & é", "due": 7}}'
+    assert f"assistant\n<tool_call>\n{written}\n</tool_call><|im_end|>" in prompt
 
 
 def test_template_variables_reach_the_template(daemon):

@@ -4,13 +4,13 @@ import time
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from ...models.checkpoint.folder import Json
-from ..errors import RequestError
-from ..serving.generation import Choice, Delta, Generation, Usage
-from ..serving.model import LoadedModel
-from .error_shapes import openai_error as error_body
-from .openai_options import Options
-from .replies import event
+from ....models.checkpoint.folder import Json
+from ...errors import RequestError
+from ...serving.generation import Choice, Delta, Generation, Usage
+from ...serving.model import LoadedModel
+from ..error_shapes import openai_error
+from ..replies import event
+from .options import Options
 
 # JSON has no infinity. OpenAI sends this for a token that cannot occur.
 _LOWEST_LOGPROB = -9999.0
@@ -49,7 +49,7 @@ class OpenAIDialogue(ABC):
         return b"".join(
             self.chunk(generation, self._choice(generation, [delta], streamed=True))
             for delta in deltas
-            if delta.text or delta.finish or delta.score or self._options.return_token_ids
+            if delta.fragments or delta.finish or delta.score or self._options.return_token_ids
         )
 
     def heartbeat(self) -> bytes:
@@ -63,7 +63,7 @@ class OpenAIDialogue(ABC):
         return last + b"data: [DONE]\n\n"
 
     def failure(self, error: RequestError) -> bytes:
-        return event(error_body(error)) + b"data: [DONE]\n\n"
+        return event(openai_error(error)) + b"data: [DONE]\n\n"
 
     def chunk(self, generation: Generation, choice: Json) -> bytes:
         body = self._envelope(generation, self.chunk_object, [choice])
@@ -73,8 +73,10 @@ class OpenAIDialogue(ABC):
 
     def _choice(self, generation: Generation, deltas: list[Delta], *, streamed: bool) -> Json:
         last = deltas[-1]
-        content = self.content(generation.choices[last.choice], deltas, streamed=streamed)
-        body = {"index": last.choice, **content, "finish_reason": last.finish}
+        choice = generation.choices[last.choice]
+        finish = "tool_calls" if last.finish == "stop" and choice.calls else last.finish
+        content = self.content(choice, deltas, streamed=streamed)
+        body = {"index": last.choice, **content, "finish_reason": finish}
         if self._options.return_token_ids:
             body["token_ids"] = [delta.token for delta in deltas if delta.token is not None]
         return body
@@ -95,4 +97,5 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

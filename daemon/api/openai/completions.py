@@ -5,26 +5,29 @@ from typing import Annotated, Any
 import trio
 from msgspec import Meta
 
-from ...models.checkpoint.folder import Json
-from ...models.plan import Score
-from ..errors import RequestError
-from ..serving.generation import Choice, Delta, Request
-from ..serving.model import LoadedModel
-from ..text.streaming import Detokenizer
-from ..web.body import convert
-from .openai_options import MOST_CHOICES, Options, TopCount
-from .openai_replies import OpenAIDialogue, finite
+from ....models.checkpoint.folder import Json
+from ....models.plan import Score
+from ...errors import RequestError
+from ...serving.generation import Choice, Delta, Request
+from ...serving.model import LoadedModel
+from ...text.grammar.reply import shape_grammar
+from ...text.infill import Infill
+from ...text.streaming import Detokenizer
+from ...web.body import convert
+from ..controls import Count
+from .options import MOST_CHOICES, Options, TopCount
+from .replies import OpenAIDialogue, finite
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route alone.
-_Count = Annotated[int, Meta(ge=0)]
 
 
 class CompletionOptions(Options, kw_only=True):
     prompt: str | Annotated[list[Any], Meta(min_length=1)]
-    max_tokens: _Count | None = None
-    max_completion_tokens: _Count | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
     logprobs: TopCount | None = None
     echo: bool = False
+    suffix: str | None = None
 
     def prompts(self) -> list[str] | list[list[int]]:
         """A text, texts, tokens or lists of tokens: the first item says which."""
@@ -49,18 +52,44 @@ async def completion_request(options: CompletionOptions, model: LoadedModel) -> 
     if max_tokens == 0 and not options.echo:
         raise RequestError("max_tokens must be at least 1 without echo", param="max_tokens")
 
-    def encode() -> list[list[int]]:
-        return [profile.tokenizer.encode(each) if isinstance(each, str) else each for each in given]
+    infill, shape = _infill(options, model), options.shape()
 
-    request = options.request(
-        profile,
-        await trio.to_thread.run_sync(encode, abandon_on_cancel=True),
+    def encode(prompt: str | list[int]) -> list[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        return (
+            infill.encode(prompt, options.suffix or "")
+            if infill
+            else profile.tokenizer.encode(prompt)
+        )
+
+    def prepare() -> tuple[list[list[int]], str | None]:
+        return list(map(encode, given)), shape and shape_grammar(shape, profile.tokenizer)
+
+    prompts, grammar = await trio.to_thread.run_sync(prepare, abandon_on_cancel=True)
+    return options.request(
+        model,
+        prompts,
+        "prompt",
+        copies=options.n,
+        stops=options.stops,
+        grammar=grammar,
+        more_end_tokens=infill.end_tokens if infill else frozenset[int](),
         max_tokens=max_tokens,
         top_logprobs=options.logprobs,
         score_prompt=options.echo and options.logprobs is not None,
     )
-    model.check(request, "prompt")
-    return request
+
+
+def _infill(options: CompletionOptions, model: LoadedModel) -> Infill | None:
+    """An empty suffix asks for it only where it can be had: the cursor is at the file's end."""
+    infill, has_text = model.profile.infill, isinstance(options.prompts()[0], str)
+    if options.suffix is not None and infill and has_text and not options.echo:
+        return infill
+    if not options.suffix:
+        return None
+    need = "a prompt in text, without echo" if infill else f"markers that {model.name} lacks"
+    raise RequestError(f"suffix needs {need}", param="suffix", code="unsupported_parameter")
 
 
 class CompletionDialogue(OpenAIDialogue):

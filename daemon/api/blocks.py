@@ -1,0 +1,71 @@
+"""A reply as a list of blocks, each of which opens, grows and closes."""
+
+import secrets
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from ...models.checkpoint.folder import Json
+from ..serving.generation import Delta, Generation
+from ..text.parsing.reply import Fragment, Kind
+from .replies import event
+
+
+@dataclass
+class Block:
+    """Text, reasoning, or a call, whose text is its arguments."""
+
+    kind: Kind
+    index: int
+    name: str = ""
+    key: str = field(default_factory=lambda: secrets.token_hex(12))  # For its ids.
+    pieces: list[str] = field(default_factory=list[str])
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockDialogue(ABC):
+    """For protocols with one choice and named events. Each hook returns the events to send."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+
+    @abstractmethod
+    def opened(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def grew(self, block: Block, text: str) -> list[Json]: ...
+
+    @abstractmethod
+    def closed(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def result(self, generation: Generation) -> Json: ...
+
+    def send(self, events: list[Json]) -> bytes:
+        return b"".join(f"event: {each['type']}\n".encode() + event(each) for each in events)
+
+    def whole(self, generation: Generation, deltas: list[Delta]) -> object:
+        self._absorb(deltas)
+        return self.result(generation)
+
+    def progress(self, generation: Generation, deltas: list[Delta]) -> bytes:
+        return self.send(self._absorb(deltas))
+
+    def _absorb(self, deltas: list[Delta]) -> list[Json]:
+        return [each for delta in deltas for part in delta.fragments for each in self._add(part)]
+
+    def _add(self, fragment: Fragment) -> list[Json]:
+        kind, text = fragment
+        events: list[Json] = []
+        last = self.blocks[-1] if self.blocks else None
+        if last is None or kind == "call" or kind not in (last.kind, "arguments"):
+            events += self.closed(last) if last else []
+            last = Block(kind, len(self.blocks), text if kind == "call" else "")
+            self.blocks.append(last)
+            events += self.opened(last)
+        if kind != "call":
+            last.pieces.append(text)
+            events += self.grew(last, text)
+        return events

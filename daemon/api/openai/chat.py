@@ -1,0 +1,183 @@
+"""POST /v1/chat/completions."""
+
+import secrets
+from collections import Counter
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ....models.checkpoint.folder import Json
+from ...errors import RequestError
+from ...serving.generation import Choice, Delta, Generation, Request
+from ...serving.model import LoadedModel
+from ...text.chat import Chat, Effort, ToolChoice
+from ...text.conversation import assistant_message, tool_call
+from ...text.parsing.reply import Fragment
+from ..content import Part, required, text_of, tool
+from ..controls import Positive, ToolName
+from .options import Options, TopCount
+from .replies import OpenAIDialogue, finite
+
+
+class _Function(Struct):
+    name: str
+    arguments: str | Json | None = None
+
+
+class _ToolCall(Struct):
+    function: _Function
+    id: str | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class _Declaration(Struct):
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class _Tool(Struct):
+    function: _Declaration
+    type: Literal["function"] = "function"
+
+
+class _AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _Choice(Struct):
+    function: _Declaration | None = None
+    allowed_tools: _AllowedTools | None = None
+
+
+class ChatOptions(Options, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    tools: list[_Tool] = msgspec.field(default_factory=list[_Tool])
+    tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+
+    def chat(self) -> Chat:
+        functions = (each.function for each in self.tools)
+        return Chat(
+            messages=[_turn(each, f"messages[{at}]") for at, each in enumerate(self.messages)],
+            tools=[tool(f.name, f.description, f.parameters, f.strict) for f in functions],
+            tool_choice=self._tool_choice(),
+            shape=self.shape(),
+            effort=self.reasoning_effort,
+            thinking_budget=self.thinking_token_budget,
+            variables=self.chat_template_kwargs,
+        )
+
+    def _tool_choice(self) -> ToolChoice:
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return ToolChoice(choice, parallel=self.parallel_tool_calls)
+        if allowed := choice.allowed_tools:
+            names = tuple(each.function.name for each in allowed.tools)
+            return ToolChoice(allowed.mode, names, self.parallel_tool_calls)
+        return ToolChoice(
+            "required", (required(choice.function, "tool_choice.function").name,), False
+        )
+
+
+async def chat_request(options: ChatOptions, model: LoadedModel) -> Request:
+    if options.top_logprobs and not options.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
+    return await options.chat_request(
+        model,
+        options.chat(),
+        "messages",
+        options.max_completion_tokens or options.max_tokens,
+        copies=options.n,
+        stops=options.stops,
+        top_logprobs=options.top_logprobs if options.logprobs else None,
+    )
+
+
+class ChatDialogue(OpenAIDialogue):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, model: LoadedModel, options: Options) -> None:
+        super().__init__(model, options)
+        self._calls_begun = Counter[int]()  # By choice.
+
+    def opening(self, generation: Generation) -> bytes:
+        start = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        return b"".join(
+            self.chunk(generation, {"index": choice.index, **start})
+            for choice in generation.choices
+        )
+
+    def content(self, choice: Choice, deltas: list[Delta], *, streamed: bool) -> Json:
+        fragments = [fragment for delta in deltas for fragment in delta.fragments]
+        calls = self._calls(choice, fragments)
+        fields = {
+            "reasoning_content": "".join(text for kind, text in fragments if kind == "reasoning"),
+            "content": "".join(delta.text for delta in deltas),
+            "tool_calls": [
+                ({"index": index} if streamed else {}) | call for index, call in calls.items()
+            ],
+        }
+        news = {name: value for name, value in fields.items() if value}
+        scored = [
+            self._scored(delta.token, delta.score.logprob)
+            | {"top_logprobs": [self._scored(*entry) for entry in delta.score.top]}
+            for delta in deltas
+            if delta.score and delta.token is not None
+        ]
+        logprobs = {"content": scored, "refusal": None} if scored else None
+        if streamed:
+            return {"delta": news, "logprobs": logprobs}
+        message = {"role": "assistant", "content": None if calls else "", "refusal": None}
+        return {"message": message | news, "logprobs": logprobs}
+
+    def _calls(self, choice: Choice, fragments: list[Fragment]) -> dict[int, Json]:
+        """What the fragments add to each call, by its index."""
+        calls: dict[int, Json] = {}
+        for kind, text in fragments:
+            self._calls_begun[choice.index] += kind == "call"
+            index = self._calls_begun[choice.index] - 1
+            if kind == "call":
+                call_id, function = f"call_{secrets.token_hex(12)}", {"name": text, "arguments": ""}
+                calls[index] = {"id": call_id, "type": "function", "function": function}
+            elif kind == "arguments":
+                call = calls.setdefault(index, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += text
+        return calls
+
+    def _scored(self, token: int, logprob: float) -> Json:
+        data = self.tokenizer.token_bytes(token)
+        text = data.decode(errors="replace")
+        return {"token": text, "logprob": finite(logprob), "bytes": list(data)}
+
+
+def _turn(message: _Message, field: str) -> Json:
+    text = text_of(message.content, f"{field}.content")
+    turn = {"role": "system" if message.role == "developer" else message.role, "content": text}
+    if message.role == "assistant":
+        calls = [
+            tool_call(call.id, call.function.name, call.function.arguments)
+            for call in message.tool_calls or []
+        ]
+        turn = assistant_message(text, message.reasoning_content or message.reasoning or "", calls)
+    labels = {"name": message.name, "tool_call_id": message.tool_call_id}
+    return turn | {name: value for name, value in labels.items() if value is not None}

@@ -1,0 +1,180 @@
+"""A Responses request as a chat."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from ....models.checkpoint.folder import Json
+from ...errors import RequestError
+from ...text.chat import Chat, Effort, Shape, ToolChoice
+from ...text.conversation import assistant_message, joined, tool_call
+from ..content import Part, required, text_of
+from ..controls import Controls, Positive, Unhonoured
+from .tools import SEARCH, Declaration, Toolbox, flat_name
+
+UNHONOURED: Unhonoured = {"background": (False,), "top_logprobs": (0,)}
+_NEEDS_STATE = ("previous_response_id", "conversation", "prompt")
+_HOSTED_ITEMS = ("web_search_call", "image_generation_call", "file_search_call")
+_PARAGRAPH = "\n\n"
+
+
+class _Item(Struct):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | Json | None = None
+    input: str | None = None
+    output: str | list[Part] | None = None
+    tools: list[Declaration] | None = None
+
+
+class _Choice(Struct):
+    type: Literal["function", "custom", "allowed_tools"]
+    name: str | None = None
+    namespace: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Json] = msgspec.field(default_factory=list[Json])
+
+
+class _Reasoning(Struct):
+    effort: Effort | None = None
+
+
+class _Format(Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    schema: Json | None = None
+
+
+class _Text(Struct):
+    format: _Format | None = None
+
+
+class ResponsesOptions(Controls, kw_only=True):
+    input: str | list[_Item]
+    instructions: str | None = None
+    max_output_tokens: Positive | None = None
+    tools: list[Declaration] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    text: _Text = msgspec.field(default_factory=_Text)
+
+    def chat(self) -> tuple[Chat, Toolbox]:
+        history = _History(self.instructions)
+        history.toolbox.add(self.tools, "tools")
+        items = (
+            [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+        for at, item in enumerate(items):
+            history.add(item, f"input[{at}]")
+        chat = Chat(
+            messages=required(history.messages or None, "input"),
+            tools=list(history.toolbox.tools.values()),
+            tool_choice=self._tool_choice(),
+            shape=self._shape(),
+            effort=self.reasoning.effort,
+            thinking_budget=self.thinking_token_budget,
+            variables=self.chat_template_kwargs,
+        )
+        return chat, history.toolbox
+
+    def _tool_choice(self) -> ToolChoice:
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return ToolChoice(choice, parallel=self.parallel_tool_calls)
+        if choice.type == "allowed_tools":
+            names = tuple(str(each["name"]) for each in choice.tools if "name" in each)
+            return ToolChoice(choice.mode, names, self.parallel_tool_calls)
+        name = flat_name(choice.namespace, required(choice.name, "tool_choice.name"))
+        return ToolChoice("required", (name,), False)
+
+    def _shape(self) -> Shape | None:
+        given = self.text.format or _Format()
+        if given.type == "json_schema":
+            return Shape("text.format", required(given.schema, "text.format.schema"))
+        return Shape("text.format", {"type": "object"}) if given.type == "json_object" else None
+
+
+def refuse_state(fields: Json) -> None:
+    for name in _NEEDS_STATE:
+        if name in fields:
+            raise _stateless(name)
+
+
+def _stateless(field: str) -> RequestError:
+    return RequestError(
+        f"{field} needs stored state, and this server keeps none; send the whole history in input",
+        param=field,
+        code="unsupported_parameter",
+    )
+
+
+class _History:
+    """The items of one assistant's turn become one message."""
+
+    def __init__(self, instructions: str | None) -> None:
+        self.messages: list[Json] = []
+        self.toolbox = Toolbox()
+        if instructions:
+            self._say("system", instructions)
+
+    def add(self, item: _Item, field: str) -> None:
+        match item.type:
+            case "message":
+                role = required(item.role, f"{field}.role")
+                text = text_of(item.content, f"{field}.content", _PARAGRAPH)
+                if role == "assistant":
+                    self._extend_reply(text=text)
+                else:
+                    self._say("user" if role == "user" else "system", text)
+            case "reasoning":
+                reasoning = text_of(item.content, f"{field}.content", _PARAGRAPH)
+                summary = text_of(item.summary, f"{field}.summary", _PARAGRAPH)
+                self._extend_reply(reasoning=reasoning or summary)
+            case "function_call" | "custom_tool_call":
+                name = flat_name(item.namespace, required(item.name, f"{field}.name"))
+                arguments = item.arguments if item.input is None else {"input": item.input}
+                self._extend_reply(tool_call(item.call_id, name, arguments))
+            case "function_call_output" | "custom_tool_call_output":
+                self._report(item, text_of(item.output, f"{field}.output", _PARAGRAPH))
+            case "tool_search_call":
+                self._extend_reply(tool_call(item.call_id, SEARCH, item.arguments))
+            case "tool_search_output":
+                names = self.toolbox.add(item.tools, f"{field}.tools")
+                self._report(item, f"Tools now available: {', '.join(names) or 'none'}")
+            case "additional_tools":
+                self.toolbox.add(item.tools, f"{field}.tools")
+            case "item_reference":
+                raise _stateless(field)
+            case other if other not in _HOSTED_ITEMS:
+                message = f"{field}.type is {other!r}, which is not supported"
+                raise RequestError(message, param=f"{field}.type")
+            case _:
+                pass
+
+    def _say(self, role: str, text: str) -> None:
+        message = {"role": role, "content": text}
+        if role == "system" and [each["role"] for each in self.messages[:2]] == ["system"]:
+            message = joined(self.messages.pop(), message)
+        self.messages.append(message)
+
+    def _report(self, item: _Item, text: str) -> None:
+        self.messages.append({"role": "tool", "content": text, "tool_call_id": item.call_id or ""})
+
+    def _extend_reply(self, *calls: Json, text: str = "", reasoning: str = "") -> None:
+        if not (calls or text or reasoning):
+            return
+        is_open = self.messages and self.messages[-1]["role"] == "assistant"
+        so_far: Json = self.messages.pop() if is_open else {}
+        self.messages.append(
+            assistant_message(
+                _PARAGRAPH.join(filter(None, [so_far.get("content"), text])),
+                _PARAGRAPH.join(filter(None, [so_far.get("reasoning_content"), reasoning])),
+                [*so_far.get("tool_calls", []), *calls],
+            )
+        )

@@ -1,0 +1,86 @@
+"""The Responses API's several kinds of tool, all shown to the model as plain functions."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+from ....models.checkpoint.folder import Json
+from ...text.chat import Tool
+from ..content import required, tool
+from ..controls import ToolName
+
+SEARCH = "tool_search"
+_INPUT_SCHEMA = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The tool's raw text input."}},
+    "required": ["input"],
+}
+
+
+class _Format(Struct):
+    syntax: str = ""
+    definition: str = ""
+
+
+class Declaration(Struct):
+    type: str
+    name: ToolName | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: _Format | None = None
+    execution: str | None = None
+    tools: "list[Declaration] | None" = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the client knows a function as."""
+
+    kind: Literal["function", "custom", "tool_search"]
+    name: str
+    namespace: str | None = None
+
+
+def flat_name(namespace: str | None, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+class Toolbox:
+    def __init__(self) -> None:
+        self.tools: dict[str, Tool] = {}
+        self._origins: dict[str, Origin] = {}
+
+    def origin(self, name: str) -> Origin:
+        return self._origins.get(name, Origin("function", name))
+
+    def add(
+        self, declarations: list[Declaration] | None, field: str, namespace: str | None = None
+    ) -> list[str]:
+        """Returns the names added. Hosted tools are skipped: there is nobody here to run them."""
+        names: list[str] = []
+        for at, given in enumerate(declarations or []):
+            place = f"{field}[{at}]"
+            if given.type == "namespace" and namespace is None:
+                names += self.add(
+                    given.tools, f"{place}.tools", required(given.name, f"{place}.name")
+                )
+            elif given.type in ("function", "custom"):
+                origin = Origin(given.type, required(given.name, f"{place}.name"), namespace)
+                names.append(self._add(given, origin))
+            elif given.type == SEARCH and given.execution == "client":
+                names.append(self._add(given, Origin(SEARCH, SEARCH)))
+        return names
+
+    def _add(self, given: Declaration, origin: Origin) -> str:
+        name = flat_name(origin.namespace, origin.name)
+        description, parameters = given.description, given.parameters
+        if origin.kind == "custom":
+            parameters = _INPUT_SCHEMA
+            if given.format and given.format.definition:
+                rule = f"The input must match this {given.format.syntax} grammar:"
+                description = f"{description or ''}\n\n{rule}\n{given.format.definition}".lstrip()
+        self.tools[name] = tool(name, description, parameters, given.strict)
+        self._origins[name] = origin
+        return name

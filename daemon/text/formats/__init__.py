@@ -1,0 +1,1 @@
+"""Each family's syntax for reasoning and for calls."""

@@ -1,0 +1,41 @@
+"""DeepSeek-V4's DSML. The family ships no chat template, so ours lies beside this file."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from ..chat import Effort
+from ..grammar.arguments import Signature
+from ..grammar.lark import Lark
+from ..parsing.cursor import Reading
+from ..parsing.reply import Reply
+from .base import ToolFormat
+from .tags import Tags
+
+_DSML = "\uff5cDSML\uff5c"
+_OPENER, _CLOSER = f"<{_DSML}tool_calls>", f"</{_DSML}tool_calls>"
+_TAGS = Tags(
+    call=(f'<{_DSML}invoke name="', '">', f"</{_DSML}invoke>"),
+    parameter=(f'<{_DSML}parameter name="', '">', f"</{_DSML}parameter>"),
+    outer_closer=_CLOSER,
+    labels_strings=True,
+)
+
+
+def deepseek_v4_template() -> str:
+    return Path(__file__).with_name("deepseek_v4.jinja").read_text(encoding="utf-8")
+
+
+class Dsml(ToolFormat):
+    name = "dsml"
+    sign = _DSML
+    opener = _OPENER
+    markers = (_OPENER, _CLOSER, *_TAGS.markers)
+    separator = ""
+    closer = f"\n{_CLOSER}"
+    efforts: ClassVar[dict[Effort, str]] = {"xhigh": "max"}
+
+    def read_calls(self, reply: Reply) -> Reading[None]:
+        yield from _TAGS.read_calls(reply)
+
+    def call_rule(self, lark: Lark, signature: Signature) -> str:
+        return _TAGS.call_rule(lark, signature)

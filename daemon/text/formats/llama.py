@@ -1,0 +1,45 @@
+"""Llama 3: a reply that is a bare JSON object with a tool's name is a call."""
+
+from ....models.checkpoint.folder import Json
+from ..conversation import one_call_a_turn
+from ..grammar.arguments import Signature
+from ..grammar.lark import Lark, text
+from ..parsing.cursor import SPACE, Reading
+from ..parsing.reply import Reply
+from ..parsing.values import to_json
+from .base import ToolFormat
+from .json_calls import read_call_object
+
+
+class Llama3(ToolFormat):
+    name = "llama3"
+    sign = "<|start_header_id|>"
+    opener = "<|python_tag|>"  # Optional.
+    markers = (opener,)
+    separator = None
+    end_markers = ("<|eom_id|>", "<|eot_id|>")
+
+    def arrange(self, messages: list[Json]) -> list[Json]:
+        return one_call_a_turn(messages)
+
+    def read(self, reply: Reply) -> Reading[None]:
+        if reply.schemas:
+            yield from self.read_calls(reply)
+        yield from super().read(reply)
+
+    def read_calls(self, reply: Reply) -> Reading[None]:
+        while (yield from read_call_object(reply, self.markers, only_known=True)):
+            yield from reply.cursor.skip(SPACE + ";")
+
+    def call_rule(self, lark: Lark, signature: Signature) -> str:
+        head = text(f'{{"name": {to_json(signature.name)}, "parameters": ')
+        return " ".join([head, signature.json(lark), text("}")])
+
+    def only_calls(self, lark: Lark, calls: str) -> str:
+        return f"({lark.marker(self.opener)})? {calls}"
+
+    def calls_after_prose(self, lark: Lark, calls: str) -> str:
+        return self.only_calls(lark, calls)
+
+    def prose_rule(self, lark: Lark) -> str:
+        return lark.terminal(rf"/[^{{\s](?s:.*)/ & {super().prose_rule(lark)}")

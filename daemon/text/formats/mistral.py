@@ -1,0 +1,89 @@
+"""Mistral's two forms after [TOOL_CALLS]: a name and its arguments, or an older JSON list."""
+
+from hashlib import sha256
+
+from ....models.checkpoint.folder import Json
+from ..conversation import answered_results
+from ..grammar.arguments import Signature
+from ..grammar.lark import Lark, text
+from ..parsing.cursor import SPACE, Reading
+from ..parsing.reply import Reply
+from ..parsing.values import Values, to_json
+from .base import Thinking, ToolFormat
+from .json_calls import read_arguments, read_call_object
+
+_OPENER, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+_ID_LENGTH = 9
+_ANY_ID = f"[a-zA-Z0-9]{{{_ID_LENGTH}}}"
+
+
+class Mistral(ToolFormat):
+    name = "mistral"
+    sign = _ARGUMENTS
+    opener = _OPENER
+    markers = (_OPENER, _ID, _ARGUMENTS)
+    separator = _OPENER
+    thinking = Thinking("[THINK]", "[/THINK]")
+
+    def arrange(self, messages: list[Json]) -> list[Json]:
+        return [_with_short_ids(message) for message in answered_results(messages)]
+
+    def read_calls(self, reply: Reply) -> Reading[None]:
+        cursor = reply.cursor
+        cursor.mark()
+        yield from cursor.skip()
+        if (yield from cursor.sees("[", *self.markers)) == "[":
+            bracket = cursor.take(1)
+            cursor.unmark()
+            yield from self._read_list(reply, bracket)
+            return
+        name = (yield from cursor.take_until(*self.markers, "{", *SPACE)).strip()
+        if (yield from cursor.accept(_ID)):
+            yield from cursor.take_until(*self.markers, "{")
+        is_call = (yield from cursor.accept(_ARGUMENTS)) or (yield from cursor.sees("{"))
+        seen = cursor.unmark()
+        if not (name and is_call):
+            cursor.put_back(seen)
+            return
+        with reply.call(name) as schema:
+            yield from read_arguments(reply, Values(cursor, (_OPENER,)), schema)
+
+    def call_rule(self, lark: Lark, signature: Signature) -> str:
+        call_id = f"({lark.marker(_ID)} /{_ANY_ID}/)?"
+        return f"{text(signature.name)} {call_id} {lark.marker(_ARGUMENTS)} {signature.json(lark)}"
+
+    def _read_list(self, reply: Reply, bracket: str) -> Reading[None]:
+        while (yield from read_call_object(reply, (_OPENER,), only_known=False)):
+            bracket = ""
+            yield from reply.cursor.skip(SPACE + ",")
+        if bracket:
+            reply.text(bracket)
+        else:
+            yield from reply.cursor.accept("]")
+
+
+class MistralList(Mistral):
+    name = "mistral-list"
+    sign = _OPENER
+    separator = ", "
+    closer = "]"
+
+    def calls_rule(self, lark: Lark, call: str, *, parallel: bool) -> str:
+        return f'"[" {super().calls_rule(lark, call, parallel=parallel)}'
+
+    def call_rule(self, lark: Lark, signature: Signature) -> str:
+        head = text(f'{{"name": {to_json(signature.name)}, "arguments": ')
+        return rf'{head} {signature.json(lark)} /(, "id": "{_ANY_ID}")?\}}/'
+
+
+def _with_short_ids(message: Json) -> Json:
+    if message["role"] == "tool":
+        return message | {"tool_call_id": _short(message.get("tool_call_id", ""))}
+    calls = [call | {"id": _short(call.get("id", ""))} for call in message.get("tool_calls", [])]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _short(call_id: str) -> str:
+    """The templates refuse any id but nine letters and digits."""
+    fits = len(call_id) == _ID_LENGTH and call_id.isalnum()
+    return call_id if fits else sha256(call_id.encode()).hexdigest()[:_ID_LENGTH]

@@ -1,0 +1,60 @@
+"""Qwen's two forms: a JSON object, or a tag for each parameter, inside <tool_call>."""
+
+from ..grammar.arguments import Signature
+from ..grammar.lark import Lark, text, without
+from ..parsing.cursor import Reading
+from ..parsing.reply import Reply
+from ..parsing.values import to_json
+from .base import ToolFormat
+from .json_calls import read_call_object
+from .tags import Tags
+
+_OPENER, _CLOSER = "<tool_call>", "</tool_call>"
+_TAGS = Tags(
+    call=("<function=", ">", "</function>"),
+    parameter=("<parameter=", ">", "</parameter>"),
+    padding="\n",
+    outer_closer=_CLOSER,
+)
+
+
+class QwenJson(ToolFormat):
+    name = "qwen"
+    sign = opener = _OPENER
+    markers = (_OPENER, _CLOSER)
+    separator = f"\n{_OPENER}"
+
+    def read_calls(self, reply: Reply) -> Reading[None]:
+        while (yield from read_call_object(reply, (_OPENER, _CLOSER), only_known=False)):
+            pass
+
+    def call_rule(self, lark: Lark, signature: Signature) -> str:
+        head = text(f'\n{{"name": {to_json(signature.name)}, "arguments": ')
+        return " ".join([head, signature.json(lark), lark.marker(f"}}\n{_CLOSER}")])
+
+
+class QwenXml(ToolFormat):
+    name = "qwen-xml"
+    sign = "<parameter="
+    opener = _OPENER
+    markers = (_OPENER, _CLOSER, *_TAGS.markers)
+    separator = f"\n{_OPENER}"
+
+    def read_marker(self, reply: Reply, marker: str) -> Reading[None]:
+        if marker == _TAGS.call[0]:  # Qwen3-Coder often leaves the opener out after text.
+            yield from _TAGS.read_call(reply, only_known=True)
+        else:
+            yield from super().read_marker(reply, marker)
+
+    def read_calls(self, reply: Reply) -> Reading[None]:
+        yield from _TAGS.read_calls(reply)
+        yield from read_call_object(reply, (_OPENER, _CLOSER), only_known=False)
+
+    def call_rule(self, lark: Lark, signature: Signature) -> str:
+        return " ".join([_TAGS.call_rule(lark, signature), lark.marker(f"\n{_CLOSER}")])
+
+    def prose_rule(self, lark: Lark) -> str:
+        return lark.terminal(f"{without(_OPENER)} & {without(_TAGS.call[0])}")
+
+    def calls_after_prose(self, lark: Lark, calls: str) -> str:
+        return f"{lark.text_then(_OPENER, without(_TAGS.call[0]))} {calls}"

@@ -1,0 +1,160 @@
+"""Calls with a tag for each parameter, whose value is raw text if a string and JSON if not."""
+
+from dataclasses import dataclass
+
+from ..grammar.arguments import Signature
+from ..grammar.lark import NOTHING, Lark, either, text, without
+from ..parsing.cursor import SPACE, Cursor, Reading, Sink
+from ..parsing.reply import Reply
+from ..parsing.values import Spelled, Values, to_json
+from ..schema import Schema, as_list
+
+_ANY_KEY = r"/[^<>\n\x22]+/"
+_IS_STRING = {True: ' string="true"', False: ' string="false"'}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tags:
+    # Each of these two is what comes before a name, what comes after it, and the closing tag.
+    call: tuple[str, str, str]
+    parameter: tuple[str, str, str]
+    outer_closer: str
+    padding: str = ""  # On both sides of a value.
+    labels_strings: bool = False  # A parameter's tag says whether its value is a string.
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.call[0], self.call[2], self.parameter[0], self.parameter[2]
+
+    def read_calls(self, reply: Reply) -> Reading[None]:
+        while True:
+            space = yield from reply.cursor.skip()
+            if not (yield from reply.cursor.accept(self.call[0])):
+                reply.cursor.put_back(space)
+                return
+            yield from self.read_call(reply, only_known=False)
+
+    def read_call(self, reply: Reply, *, only_known: bool) -> Reading[None]:
+        """From after the start of its tag."""
+        cursor, (opener, after_name, closer) = reply.cursor, self.call
+        name = yield from cursor.take_until(after_name, "\n", "<")
+        if only_known and name not in reply.schemas:
+            reply.text(opener + name)
+            return
+        if not name.strip() or not (yield from cursor.accept(after_name, "\n")):
+            reply.text(name)
+            return
+        start, ends = self.parameter[0], (closer, opener, self.outer_closer)
+        with reply.call(name.strip()) as schema:
+            reply.arguments("{")
+            separator = ""
+            while (yield from cursor.pass_until(reply.text, start, *ends)) == start:
+                cursor.take(len(start))
+                tag = yield from cursor.take_until(">", "\n")
+                yield from cursor.accept(">")
+                key = tag.partition('"')[0].strip()
+                reply.arguments(f"{separator}{to_json(key)}: ")
+                yield from self._read_value(reply, schema.member(key), _IS_STRING[True] in tag)
+                separator = ", "
+            reply.arguments("}")
+        yield from cursor.accept(closer)
+
+    def call_rule(self, lark: Lark, signature: Signature) -> str:
+        bodies: list[str] = []
+        for branch in signature.branches(signature.schema):
+            members = signature.members(branch)
+            if members is None:
+                others = signature.schema.part(branch.get("additionalProperties"))
+                bodies.append(f"{self._parameter_rule(lark, signature, None, others)}*")
+                continue
+            rules = (
+                self._parameter_rule(lark, signature, each.key, each.schema)
+                + ("" if each.is_required else "?")
+                for each in members
+            )
+            bodies.append(" ".join(rules) or NOTHING)
+        opener, after_name, closer = self.call
+        head = lark.marker(f"\n{opener}"), text(f"{signature.name}{after_name}\n")
+        return " ".join([*head, either(bodies), lark.marker(closer)])
+
+    def _read_value(self, reply: Reply, schema: Schema, is_string: bool) -> Reading[None]:
+        cursor = reply.cursor
+        yield from cursor.accept(self.padding)
+        may_be_string = is_string or "string" in schema.kinds
+        if not may_be_string and (yield from _starts_as_json(cursor)):
+            ends = self.parameter[2], self.call[2], self.outer_closer
+            yield from Values(cursor, ends).value(reply.arguments, schema)
+            yield from self._pass_value(cursor, reply.text)
+            return
+        if is_string:
+            value = Spelled.in_quotes(reply.arguments, schema)
+        else:
+            value = Spelled.raw(reply.arguments, schema, *(["null"] * self.labels_strings))
+        yield from self._pass_value(cursor, value.add)
+        value.close()
+
+    def _pass_value(self, cursor: Cursor, sink: Sink) -> Reading[None]:
+        """A closing tag counts only if what follows it fits, since a value may quote one."""
+        followers = {
+            self.parameter[2]: (self.parameter[0], self.call[2], self.outer_closer),
+            self.call[2]: (self.outer_closer,),
+        }
+        closers = [padding + closer for closer in followers for padding in (self.padding, "")]
+        while found := (yield from cursor.pass_until(sink, *closers)):
+            closer = found.removeprefix(self.padding)
+            passed = cursor.take(len(found)) + (yield from cursor.skip())
+            if (yield from cursor.sees(*followers[closer])):
+                return
+            ahead = yield from cursor.peek(max(map(len, followers[closer])))
+            if any(each.startswith(ahead) for each in followers[closer]):  # The reply ends here.
+                cursor.take(len(ahead))
+                return
+            sink(found)
+            cursor.put_back(passed[len(found) :])
+
+    def _parameter_rule(
+        self, lark: Lark, signature: Signature, key: str | None, schema: Schema
+    ) -> str:
+        opener, after_key, closer = self.parameter
+        options: list[str] = []
+        for is_string, value in self._value_rules(lark, signature, schema):
+            label = _IS_STRING[is_string] if self.labels_strings else ""
+            tail = after_key.removesuffix(">") + label + ">" + self.padding
+            tag = f"{_ANY_KEY} {text(tail)}" if key is None else text(key + tail)
+            if is_string:
+                # Any closing tag in a value could end it for the reader.
+                limits = without(self.call[2]), *value
+                options.append(f"{tag} {lark.text_then(closer, *limits, gap=self.padding)}")
+            else:
+                options.append(f"{tag} {value[0]} {lark.marker(self.padding + closer)}")
+        return lark.rule(" ".join([lark.marker(opener), either(options), text("\n")]))
+
+    def _value_rules(
+        self, lark: Lark, signature: Signature, schema: Schema
+    ) -> list[tuple[bool, list[str]]]:
+        """For each alternative: whether it is a string, and its limits or else its one rule."""
+        if schema.kinds and "string" not in schema.kinds:
+            return [(False, [signature.json(lark, schema)])]
+        rules: list[tuple[bool, list[str]]] = []
+        for branch in signature.branches(schema):
+            values = as_list(branch.get("enum"))
+            if strings := [text(value) for value in values if isinstance(value, str)]:
+                rules.append((True, [either(strings)]))
+            if others := [value for value in values if not isinstance(value, str)]:
+                rules.append((False, [lark.json({"enum": others})]))
+            if values:
+                continue
+            kind = branch.get("type")
+            if kind in ("string", None):
+                rules.append((True, signature.string_limits(branch)))
+            if kind != "string" and (kind or self.labels_strings):  # Or raw text covers it.
+                rules.append((False, [signature.json(lark, schema.part(branch))]))
+        return rules
+
+
+def _starts_as_json(cursor: Cursor) -> Reading[bool]:
+    """Whether brackets and then a quote come next, so that it is safe to send them on."""
+    brackets = yield from cursor.skip(SPACE + "[{")
+    is_quote = (yield from cursor.peek()) == '"'
+    cursor.put_back(brackets)
+    return is_quote and bool(brackets.strip(SPACE))

@@ -1,0 +1,1 @@
+"""From what a request demands of a reply to a grammar for the worker to enforce."""

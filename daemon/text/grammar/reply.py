@@ -1,0 +1,139 @@
+"""The grammar of a whole reply: free reasoning within its budget, then an answer or calls."""
+
+import re
+from dataclasses import dataclass
+
+from llguidance import LLMatcher
+
+from ...errors import RequestError
+from ..chat import Shape, Tool
+from ..parsing.parser import Expectation
+from ..schema import Schema
+from ..tokenizer import Tokenizer
+from .arguments import Signature, UnsupportedKeywordError
+from .lark import Lark, either, regex, text
+
+_ANY_TOKENS = "<[*]>*"
+_CHARACTERS_A_TOKEN = 4
+_BLANK_LINE = r"/\n{1,2}/?"
+_PLACE_IN_SOURCE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demands:
+    expectation: Expectation
+    shape: Shape | None = None
+    must_call: bool = False
+    must_not_call: bool = False  # Although the prompt shows tools.
+    may_reason: bool = False
+    thinking_budget: int | None = None
+
+    @property
+    def binds_answer(self) -> bool:
+        is_strict = any(tool.strict for tool in self.expectation.tools)
+        return bool(self.shape or self.must_call or self.must_not_call or is_strict)
+
+
+def reply_grammar(demands: Demands, tokenizer: Tokenizer) -> str | None:
+    """None leaves the model free. A large schema takes long, mostly without the GIL."""
+    if not demands.binds_answer and not (
+        demands.may_reason and demands.thinking_budget is not None
+    ):
+        return None
+    # A tool that must be called gets its schema even if it is not strict, if that can be done.
+    source, fault = _attempt(demands, tokenizer, all_schemas=demands.must_call)
+    if fault and demands.must_call:
+        source, fault = _attempt(demands, tokenizer, all_schemas=False)
+    if not fault:
+        return source
+    if demands.shape:
+        shape_grammar(demands.shape, tokenizer)
+    raise RequestError(f"tools has a strict schema that is not supported: {fault}", param="tools")
+
+
+def shape_grammar(shape: Shape, tokenizer: Tokenizer) -> str:
+    lark = Lark(tokenizer)
+    source = lark.source(_shaped(lark, shape))
+    if fault := _fault(source):
+        raise RequestError(f"{shape.field} is not supported: {fault}", param=shape.field)
+    return source
+
+
+def _attempt(demands: Demands, tokenizer: Tokenizer, *, all_schemas: bool) -> tuple[str, str]:
+    """A grammar, and what is wrong with it."""
+    lark = Lark(tokenizer)
+    try:
+        answer = _answer(lark, demands, all_schemas) if demands.binds_answer else None
+    except UnsupportedKeywordError as error:
+        return "", str(error)
+    except RecursionError:
+        return "", "it is nested too deeply"
+    source = lark.source(_after_reasoning(lark, demands, answer))
+    return source, _fault(source)
+
+
+def _fault(source: str) -> str:
+    return " ".join(_PLACE_IN_SOURCE.sub("", LLMatcher.validate_grammar(source)).split())[:500]
+
+
+def _answer(lark: Lark, demands: Demands, all_schemas: bool) -> str:
+    expectation = demands.expectation
+    syntax, calls = expectation.format, None
+    if signatures := [_signature(tool, all_schemas) for tool in expectation.tools]:
+        call = lark.rule(either(syntax.call_rule(lark, each) for each in signatures))
+        calls = lark.rule(syntax.calls_rule(lark, call, parallel=expectation.parallel_calls))
+    only_calls = [syntax.only_calls(lark, calls)] if calls else []
+    if demands.must_call:
+        return only_calls[0]
+    is_begun = expectation.opened_with == syntax.answer_opener
+    opener = "" if is_begun else lark.marker(syntax.answer_opener)
+    if demands.shape:
+        return either([f"{opener} {_shaped(lark, demands.shape)}", *only_calls])
+    prose = f"{opener} {syntax.prose_rule(lark)}"
+    return either([prose, *([syntax.calls_after_prose(lark, calls)] if calls else [])])
+
+
+def _signature(tool: Tool, all_schemas: bool) -> Signature:
+    """A schema also fixes the order of the keys, so a tool that did not ask is left without."""
+    node = {"type": "object"} | (tool.parameters if tool.strict or all_schemas else {})
+    if "properties" in node:
+        node = {"additionalProperties": False} | node
+    return Signature(tool.name, Schema(node), tool.strict)
+
+
+def _shaped(lark: Lark, shape: Shape) -> str:
+    if shape.schema is not None:
+        return lark.json(shape.schema, indented=True)
+    if shape.choices:
+        return lark.terminal(either(map(text, shape.choices)))
+    return regex(shape.regex or "")
+
+
+def _after_reasoning(lark: Lark, demands: Demands, answer: str | None) -> str:
+    """With no `answer`, anything may follow."""
+    thinking, budget = demands.expectation.thinking, demands.thinking_budget
+    if not (thinking and demands.may_reason):
+        return answer or _ANY_TOKENS
+    answer = answer and lark.rule(answer)
+    gap = lark.marker(thinking.sequel) or (_BLANK_LINE if answer else "")
+    rest = f"{_reasoning(lark, thinking.closer, budget)} {gap} {answer or _ANY_TOKENS}"
+    if demands.expectation.opened_with == thinking.opener:
+        return rest
+    opener = lark.tokenizer.encode_markup(thinking.opener)
+    spelled = [f"<[{token}]>" for token in opener]
+    departures = (" ".join([*spelled[:at], f"<[^{token}]>"]) for at, token in enumerate(opener))
+    unreasoned = answer or f"{either(departures)} {_ANY_TOKENS}"
+    opening = lark.marker(thinking.opener) if answer else " ".join(spelled)
+    return unreasoned if budget == 0 else f"{opening} {rest} | {unreasoned}"
+
+
+def _reasoning(lark: Lark, closer: str, budget: int | None) -> str:
+    if budget == 0:
+        return lark.marker(closer)
+    match lark.tokenizer.split_controls(closer):
+        case ["", int(token), ""]:
+            return f"<[^{token}]>{'*' if budget is None else f'{{0,{budget}}}'} <[{token}]>"
+        case _ if budget is None:
+            return lark.text_then(closer)
+        case _:  # The closer is plain text, which the lexer finds. That counts no tokens.
+            return lark.text_then(closer, f"/(?s:.){{0,{budget * _CHARACTERS_A_TOKEN}}}/")

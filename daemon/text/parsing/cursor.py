@@ -1,0 +1,89 @@
+"""Reading text that has not all arrived.
+
+A reader is a generator that yields when it needs more. No method here answers until more text
+could not change the answer, so no reader can depend on where the text was split.
+"""
+
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from ..streaming import unfinished_start
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+SPACE = " \t\r\n"
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self._unread = ""
+        self._has_ended = False
+        self._trail: list[str] | None = None
+
+    def feed(self, text: str, *, is_last: bool) -> None:
+        self._unread += text
+        self._has_ended = is_last
+
+    def peek(self, count: int = 1) -> Reading[str]:
+        """The next characters. Fewer only at the end."""
+        while len(self._unread) < count and not self._has_ended:
+            yield
+        return self._unread[:count]
+
+    def sees(self, *literals: str) -> Reading[str]:
+        """The longest of `literals` that comes next, or else the empty string."""
+        while not self._has_ended and any(
+            len(each) > len(self._unread) and each.startswith(self._unread) for each in literals
+        ):
+            yield
+        return max(filter(self._unread.startswith, literals), key=len, default="")
+
+    def accept(self, *literals: str) -> Reading[str]:
+        return self.take(len((yield from self.sees(*literals))))
+
+    def skip(self, characters: str = SPACE) -> Reading[str]:
+        skipped = ""
+        while (ahead := (yield from self.peek())) and ahead in characters:
+            skipped += self.take(len(self._unread) - len(self._unread.lstrip(characters)))
+        return skipped
+
+    def pass_until(self, sink: Sink, *markers: str) -> Reading[str]:
+        """Give `sink` the text before the first marker. That marker is returned and left unread."""
+        while True:
+            text = self._unread
+            starts = [start for marker in markers if (start := text.find(marker)) >= 0]
+            if not self._has_ended:
+                starts += [unfinished_start(text, marker) for marker in markers]
+            if safe := self.take(min(starts, default=len(text))):
+                sink(safe)
+            if not (yield from self.peek()):
+                return ""
+            if marker := (yield from self.sees(*markers)):
+                return marker
+
+    def take_until(self, *markers: str) -> Reading[str]:
+        pieces: list[str] = []
+        yield from self.pass_until(pieces.append, *markers)
+        return "".join(pieces)
+
+    def take(self, count: int) -> str:
+        """Characters that have been seen already."""
+        taken, self._unread = self._unread[:count], self._unread[count:]
+        if self._trail is not None:
+            self._trail.append(taken)
+        return taken
+
+    def put_back(self, text: str) -> None:
+        """Make `text` the next to be read. If there is a mark, it must be what was just taken."""
+        self._unread = text + self._unread
+        if self._trail is not None and text:
+            self._trail = ["".join(self._trail).removesuffix(text)]
+
+    def mark(self) -> None:
+        self._trail = []
+
+    def unmark(self) -> str:
+        """What has been read since the mark."""
+        trail, self._trail = self._trail or [], None
+        return "".join(trail)

@@ -1,0 +1,59 @@
+"""One reply's parser: its reasoning first, and then whatever its format allows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..chat import Tool
+from ..formats.base import Thinking, ToolFormat
+from .cursor import Reading
+from .reply import Fragment, Reply
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expectation:
+    """What a reply to one prompt may hold."""
+
+    format: ToolFormat
+    tools: Sequence[Tool] = ()
+    parallel_calls: bool = True
+    thinking: Thinking | None = None
+    is_shaped: bool = False
+    opened_with: str = ""  # The marker of a part that the prompt has begun.
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """None at all means that the reply is plain text."""
+        thinking = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
+        has_structure = self.tools or self.format.answer_opener
+        return (*thinking, *(self.format.markers if has_structure else ()))
+
+
+class ReplyParser:
+    def __init__(self, expectation: Expectation) -> None:
+        self._expectation = expectation
+        self._reply = Reply(expectation.tools, expectation.markers, is_shaped=expectation.is_shaped)
+        self._reply.cursor.put_back(expectation.opened_with)
+        self._reading = self._read()
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._reply.kind == "reasoning"
+
+    def feed(self, text: str, *, is_last: bool = False) -> list[Fragment]:
+        self._reply.cursor.feed(text, is_last=is_last)
+        next(self._reading, None)
+        return self._reply.take_fragments()
+
+    def _read(self) -> Reading[None]:
+        reply, cursor = self._reply, self._reply.cursor
+        if thinking := self._expectation.thinking:
+            space = yield from cursor.skip()
+            if (yield from cursor.accept(thinking.opener)):
+                reply.begin("reasoning")
+                yield from cursor.pass_until(reply.reasoning, thinking.closer)
+                if (yield from cursor.accept(thinking.closer)):
+                    reply.begin("text")
+            else:
+                cursor.put_back(space)
+        yield from self._expectation.format.read(reply)
+        reply.finish()

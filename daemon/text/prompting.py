@@ -1,0 +1,118 @@
+"""From a chat to its prompt, its grammar, and what to expect of the reply."""
+
+from dataclasses import dataclass
+
+from ...models.checkpoint.folder import Json
+from ..errors import RequestError
+from .chat import Chat, Tool
+from .conversation import results_in_call_order
+from .formats.base import ToolFormat
+from .formats.generic import Generic
+from .grammar.reply import Demands, reply_grammar
+from .parsing.parser import Expectation
+from .template import ChatTemplate
+from .tokenizer import Tokenizer
+
+_TAIL_TOKENS = 32  # More than any template's markers for reasoning take.
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    expectation: Expectation
+    grammar: str | None
+
+
+class Prompter:
+    """Its methods take long for a large chat, so call them on a thread."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        tool_template: ChatTemplate,
+        tool_format: ToolFormat,
+    ) -> None:
+        self._tokenizer, self._format = tokenizer, tool_format
+        self._template, self._tool_template = template, tool_template
+        thinking = tool_format.thinking
+        self._thinking = thinking if thinking.closer in template.source else None
+
+    def tokens(self, chat: Chat) -> list[int]:
+        tokens = self._render(chat)
+        if not chat.prefill:
+            return tokens
+        markup = self._format.answer_opener
+        if self._thinking and self._ends_with(tokens, self._thinking.opener):
+            markup = self._thinking.closer + self._thinking.sequel + markup
+        return tokens + self._tokenizer.encode_rendered(lambda text: markup + text, chat.prefill)
+
+    def prompt(self, chat: Chat) -> Prompt:
+        tokens, thinking, choice = self.tokens(chat), self._thinking, chat.tool_choice
+        tools = _callable_tools(chat)
+        if chat.prefill and (chat.shape or choice.mode == "required"):
+            raise RequestError(
+                "messages cannot end with the assistant's turn when the reply has a set format or "
+                "must call a tool",
+                param="messages",
+            )
+        opened_with = self._format.answer_opener if chat.prefill else ""
+        if thinking and not chat.prefill and self._ends_with(tokens, thinking.opener):
+            opened_with = thinking.opener
+        expectation = Expectation(
+            format=self._format,
+            tools=tools,
+            parallel_calls=choice.parallel,
+            thinking=thinking,
+            is_shaped=chat.shape is not None,
+            opened_with=opened_with,
+        )
+        demands = Demands(
+            expectation=expectation,
+            shape=chat.shape,
+            must_call=choice.mode == "required",
+            must_not_call=bool(chat.tools) and not tools,
+            may_reason=bool(
+                thinking and not chat.prefill and not self._ends_with(tokens, thinking.closer)
+            ),
+            thinking_budget=0 if chat.effort == "none" else chat.thinking_budget,
+        )
+        return Prompt(tokens, expectation, reply_grammar(demands, self._tokenizer))
+
+    def _render(self, chat: Chat) -> list[int]:
+        syntax, functions = self._format, [tool.function for tool in chat.tools]
+        messages = syntax.arrange(results_in_call_order(chat.messages))
+        variables = self._reasoning_variables(chat) | chat.variables
+        if not functions:
+            return self._template.encode(messages, variables)
+        if isinstance(syntax, Generic):
+            return self._template.encode(syntax.introduce(functions, messages), variables)
+        return self._tool_template.encode(messages, variables, list(map(syntax.declare, functions)))
+
+    def _reasoning_variables(self, chat: Chat) -> Json:
+        variables: Json = {}
+        if chat.effort:
+            variables["reasoning_effort"] = self._format.efforts.get(chat.effort, chat.effort)
+            variables["enable_thinking"] = chat.effort not in ("none", "minimal")
+        if chat.thinking_budget is not None and chat.effort != "none":
+            variables["enable_thinking"] = chat.thinking_budget > 0
+        if chat.thinks is not None:
+            variables["enable_thinking"] = chat.thinks
+        return variables
+
+    def _ends_with(self, tokens: list[int], marker: str) -> bool:
+        tail = b"".join(map(self._tokenizer.token_bytes, tokens[-_TAIL_TOKENS:]))
+        return tail.rstrip().endswith(marker.encode())
+
+
+def _callable_tools(chat: Chat) -> list[Tool]:
+    """The prompt shows every tool whatever the choice, so that changing it keeps the cache."""
+    choice, names = chat.tool_choice, {tool.name for tool in chat.tools}
+    if unknown := [name for name in choice.names or () if name not in names]:
+        raise RequestError(
+            f"tool_choice names {unknown[0]!r}, which is not in tools", param="tool_choice"
+        )
+    tools = [tool for tool in chat.tools if choice.names is None or tool.name in choice.names]
+    if choice.mode == "required" and not tools:
+        raise RequestError("tool_choice demands a call, and there is no tool", param="tool_choice")
+    return [] if choice.mode == "none" else tools

@@ -1,0 +1,119 @@
+"""A JSON Schema as far as a call's syntax depends on it. Any JSON value is tolerated."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, cast
+from urllib.parse import unquote
+
+from ...models.checkpoint.folder import Json
+
+_ANNOTATIONS = {"title", "description", "default", "examples"}
+_KINDS: dict[type, str] = {
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+}
+_MOST_BRANCHES = 256
+
+
+def kind_of(value: object) -> str:
+    """JSON's name for a value's type. Integers count as numbers."""
+    return "null" if value is None else _KINDS.get(type(value), "object")
+
+
+def as_object(value: object) -> Json:
+    return cast(Json, value) if isinstance(value, dict) else {}
+
+
+def as_list(value: object) -> list[Any]:
+    return cast(list[Any], value) if isinstance(value, list) else []
+
+
+class Schema:
+    def __init__(self, node: object = None, root: Json | None = None) -> None:
+        self.node = as_object(node)
+        self.root = self.node if root is None else root
+
+    @cached_property
+    def branches(self) -> list[Json]:
+        """Its alternatives, each with one type at most and with `const` spelled as `enum`.
+
+        What cannot be flattened stays in the branch under its own keyword.
+        """
+        return list(self._flatten(self.node, iter(range(_MOST_BRANCHES))))
+
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        """The types that it allows. Empty if it does not say."""
+        kinds: set[str] = set()
+        for branch in self.branches:
+            if "enum" in branch:
+                kinds.update(map(kind_of, as_list(branch["enum"])))
+            elif isinstance(kind := branch.get("type"), str):
+                kinds.add("number" if kind == "integer" else kind)
+            else:
+                return frozenset()
+        return frozenset(kinds)
+
+    def part(self, node: object) -> "Schema":
+        return Schema(node, self.root)
+
+    def member(self, key: str) -> "Schema":
+        named = [as_object(branch.get("properties")).get(key) for branch in self.branches]
+        others = [branch.get("additionalProperties") for branch in self.branches]
+        return self._any_of(named if any(named) else others)
+
+    def item(self) -> "Schema":
+        return self._any_of([branch.get("items") for branch in self.branches])
+
+    def standalone(self) -> Json:
+        """The same schema as a document of its own, with what it refers to inside."""
+        moved = _with_root_moved(self.node)
+        if self.node is self.root or moved == self.node:
+            return self.node
+        return moved | {"$defs": {"root": _with_root_moved(self.root)}}
+
+    def _any_of(self, nodes: list[Any]) -> "Schema":
+        given = [node for node in nodes if node]
+        return self.part({"anyOf": given} if given else None)
+
+    def _flatten(self, node: Json, fuel: Iterator[int]) -> Iterator[Json]:
+        keyword, options = self._alternatives(node)
+        if not options or next(fuel, None) is None:  # References may form a cycle.
+            yield node
+            return
+        rest = {key: value for key, value in node.items() if key != keyword}
+        for option in map(as_object, options):
+            shared = (rest.keys() & option.keys()) - _ANNOTATIONS
+            if any(rest[key] != option[key] for key in shared):
+                yield node
+            else:
+                yield from self._flatten(rest | option, fuel)
+
+    def _alternatives(self, node: Json) -> tuple[str, list[Any]]:
+        if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
+            target: object = self.root
+            for step in unquote(reference).split("/")[1:]:
+                target = as_object(target).get(step.replace("~1", "/").replace("~0", "~"))
+            return "$ref", [] if target is None else [target]
+        if "const" in node:
+            return "const", [{"enum": [node["const"]]}]
+        if len(as_list(node.get("allOf"))) == 1:
+            return "allOf", node["allOf"]
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in node:
+                return keyword, as_list(node[keyword])
+        return "type", [{"type": kind} for kind in as_list(node.get("type"))]
+
+
+def _with_root_moved(value: Any) -> Any:
+    if kind_of(value) == "array":
+        return [_with_root_moved(item) for item in value]
+    if kind_of(value) != "object":
+        return value
+    moved = {key: _with_root_moved(item) for key, item in as_object(value).items()}
+    if isinstance(reference := moved.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = "#/$defs/root" + reference[1:]
+    return moved

@@ -1,0 +1,120 @@
+"""What only /v1/messages has, with the shapes that Claude Code is known to send."""
+
+import anthropic
+import pydantic
+import pytest
+from anthropic.types import RawMessageStreamEvent
+
+from support.protocols import anthropic_client, events
+from support.scripted import call, script
+from treadle.daemon.api.messages.request import MessagesOptions
+from treadle.daemon.web.body import convert
+
+HI = [{"role": "user", "content": "Hi"}]
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+CLAUDE_CODE = {
+    "tools": [
+        {
+            "name": "Read",
+            "input_schema": {"type": "object"},
+            "cache_control": {"type": "ephemeral"},
+        },
+        {"type": "web_search_20250305", "name": "web_search"},
+    ],
+    "thinking": {"type": "enabled", "budget_tokens": 31999},
+    "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+    "metadata": {"user_id": "a"},
+    "max_tokens": 320_000,
+}
+
+
+def text(words):
+    return {"type": "text", "text": words, "cache_control": {"type": "ephemeral"}}
+
+
+def create(daemon, **fields):
+    fields = {"model": daemon.model, "messages": HI, "max_tokens": 50} | fields
+    return anthropic_client(daemon).messages.create(**fields)
+
+
+def test_every_event_is_as_the_sdk_declares_it_and_in_order(actor):
+    messages = [{"role": "user", "content": script("<think>Hm.</think>So." + call("Read", n=1))}]
+    stream = events(actor, "/v1/messages?beta=true", CLAUDE_CODE | {"messages": messages})
+    stream = [event for event in stream if event["type"] != "ping"]
+    for event in stream:
+        pydantic.TypeAdapter(RawMessageStreamEvent).validate_python(event)
+    steps = [(e.get("delta", {}).get("type", e["type"]), e.get("index")) for e in stream]
+    assert list(dict.fromkeys(steps)) == [
+        ("message_start", None),
+        *(("content_block_start", 0), ("thinking_delta", 0), ("signature_delta", 0)),
+        *(("content_block_stop", 0), ("content_block_start", 1), ("text_delta", 1)),
+        *(("content_block_stop", 1), ("content_block_start", 2), ("input_json_delta", 2)),
+        *(("content_block_stop", 2), ("message_delta", None), ("message_stop", None)),
+    ]
+
+
+def test_a_history_keeps_its_order_and_loses_the_billing_line():
+    use = {"type": "tool_use", "id": "t", "name": "Read", "input": {"n": 1}}
+    result = {"type": "tool_result", "tool_use_id": "t", "content": [text("e")], "is_error": True}
+    thinking = {"type": "thinking", "thinking": "c", "signature": "x"}
+    fields = {
+        "system": [text("x-anthropic-billing-header: cch=00001;"), text("a")],
+        "messages": [
+            {"role": "user", "content": "b"},
+            {"role": "assistant", "content": [thinking, text("d"), use]},
+            {"role": "user", "content": [result, text("f")]},
+            {"role": "system", "content": [text("g")]},
+        ],
+    }
+    chat = convert(CLAUDE_CODE | fields, MessagesOptions).chat()
+    assert [(each["role"], each["content"]) for each in chat.messages] == [
+        *(("system", "a"), ("user", "b"), ("assistant", "d")),
+        *(("tool", "Error: e"), ("user", "f"), ("system", "g")),
+    ]
+    assert chat.messages[2]["reasoning_content"] == "c"
+    assert chat.messages[2]["tool_calls"][0]["function"] == {"name": "Read", "arguments": {"n": 1}}
+    assert ([tool.name for tool in chat.tools], chat.thinking_budget) == (["Read"], 31999)
+
+
+def test_the_count_of_tokens_is_the_prompts(actor):
+    fields = {"system": "Be brief.", "tools": CLAUDE_CODE["tools"], "messages": HI}
+    counted = anthropic_client(actor).messages.count_tokens(model=actor.model, **fields)
+    usage = create(actor, max_tokens=1, **fields).usage
+    assert counted.input_tokens == usage.input_tokens + usage.cache_read_input_tokens
+
+
+def test_a_stop_sequence_is_named(actor):
+    reply = create(
+        actor, messages=[{"role": "user", "content": script("a;b")}], stop_sequences=[";"]
+    )
+    assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == (
+        "a",
+        "stop_sequence",
+        ";",
+    )
+
+
+def test_a_last_turn_of_the_assistant_is_continued(daemon):
+    prompt = daemon.http.post("/tokenize", json={"messages": HI}).json()["tokens"]
+    expected = daemon.complete([*prompt, 93], temperature=0, max_tokens=9).choices[0].text
+    begun = [*HI, {"role": "assistant", "content": "{"}]
+    reply = create(daemon, messages=begun, max_tokens=9, extra_body={"temperature": 0})
+    assert reply.content[0].text == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ([IMAGE], r"messages\[0\].content\[0\].type is 'image'"),
+        ([{"type": "tool_result", "tool_use_id": "t", "content": [IMAGE]}], "only text"),
+        ([{"type": "text"}], "text is required"),
+        ([], "content is required"),
+        ("~" * 30_000, "prompt is too long"),
+    ],
+    ids=["image", "result", "text", "empty", "long"],
+)
+def test_refusals_have_anthropics_shape(daemon, content, cause):
+    with pytest.raises(anthropic.BadRequestError, match=cause) as refusal:
+        create(daemon, messages=[{"role": "user", "content": content}], stream=True)
+    body = refusal.value.body
+    assert (body["type"], body["error"]["type"]) == ("error", "invalid_request_error")

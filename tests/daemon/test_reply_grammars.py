@@ -1,0 +1,212 @@
+"""Random walks through each format's grammar, read back and checked by the jsonschema library."""
+
+import json
+import random
+import re
+from functools import cache
+
+import jsonschema
+import numpy as np
+import pytest
+
+from support.replies import NOTE, expecting, parse, vocabulary
+from treadle.daemon.errors import RequestError
+from treadle.daemon.text.chat import Shape, Tool
+from treadle.daemon.text.formats.detection import FORMATS
+from treadle.daemon.text.grammar.reply import Demands, reply_grammar
+from treadle.daemon.text.streaming import Detokenizer
+from treadle.models.grammar import Grammars
+
+END = 2
+every_format = pytest.mark.parametrize("name", FORMATS)
+both_vocabularies = pytest.mark.parametrize("markers", ["tokens", "spelled"])
+SCHEMA = {
+    "type": "object",
+    "$defs": {
+        "node": {
+            "type": "object",
+            "properties": {"n": {"type": "integer", "minimum": 3, "maximum": 90}}
+            | {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}},
+            "required": ["n"],
+            "additionalProperties": False,
+        }
+    },
+    "properties": {
+        "text": {"type": "string", "minLength": 2, "maxLength": 5},
+        "code": {"type": "string", "pattern": r"^\d{3}$"},
+        "day": {"type": "string", "format": "date"},
+        "unit": {"enum": ["c", "celsius", 7]},
+        "maybe": {"type": ["string", "null"], "maxLength": 3},
+        "flags": {"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 3},
+        "chain": {"$ref": "#/$defs/node"},
+    },
+    "required": ["text", "unit", "chain"],
+    "additionalProperties": False,
+}
+STRICT = Tool({"name": "save", "parameters": SCHEMA}, strict=True)
+BARE = Tool({"name": "save_all", "parameters": {"properties": {}}}, strict=True)
+
+
+@cache
+def grammars(markers):
+    return Grammars(vocabulary(markers)[0])
+
+
+def walk(demands, markers, seed, wishes=""):
+    """The parts of a reply that follows `wishes` as far as it may, and is random from there."""
+    tokenizer, chance = vocabulary(markers)[1], random.Random(seed)
+    guide = grammars(markers).guide(reply_grammar(demands, tokenizer), [], frozenset([END]))
+    detokenizer = Detokenizer(tokenizer, starts_text=True, markers=demands.expectation.markers)
+    wished, pieces = tokenizer.encode_markup(wishes), []
+    for _ in range(3000):
+        (mask,) = grammars(markers).masks([guide])
+        assert guide.error is None
+        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little"))
+        if wished and wished[0] in allowed:
+            token = wished.pop(0)
+        else:
+            wished = []
+            stops = END in allowed and chance.random() < 0.6
+            token = END if stops else int(chance.choice(allowed))
+        if token == END:
+            return parse(demands.expectation, pieces)
+        guide.advance(token)
+        pieces.append(detokenizer.add(token))
+    raise AssertionError(f"the reply never ended: {''.join(pieces)}")
+
+
+def assert_conforms(parts):
+    for name, arguments in parts:
+        schema = SCHEMA if name == "save" else {"maxProperties": 0}
+        assert name in ("save", "save_all")
+        jsonschema.validate(arguments, schema, format_checker=jsonschema.FormatChecker())
+
+
+@every_format
+@both_vocabularies
+def test_required_calls_conform_to_their_schemas(name, markers):
+    demands = Demands(expectation=expecting(name, [STRICT, BARE]), must_call=True)
+    replies = [walk(demands, markers, seed) for seed in range(12)]
+    assert_conforms(call for reply in replies for call in reply)
+    assert {name for reply in replies for name, _ in reply} == {"save", "save_all"}
+    assert min(map(len, replies)) == 1
+    assert (max(map(len, replies)) > 1) == (name not in ("harmony", "llama3"))
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        (
+            "qwen-xml",
+            "\n<function=f>\n<parameter=a>\n</b>\n</parameter>\n</function>\n</tool_call>",
+        ),
+        ("gemma4", 'call:f{a:<|"|></b><|"|>}<tool_call|>'),
+    ],
+)
+@both_vocabularies
+def test_a_raw_string_may_end_far_short_of_its_bound(name, written, markers):
+    parameters = {"properties": {"a": {"type": "string", "maxLength": 10_000}}}
+    expectation = expecting(name, [Tool({"name": "f", "parameters": parameters}, strict=True)])
+    wishes = f"{FORMATS[name].opener}{written}<|im_end|>"
+    assert walk(Demands(expectation=expectation), markers, 0, wishes) == [("f", {"a": "</b>"})]
+
+
+@every_format
+def test_one_call_is_all_when_calls_may_not_be_parallel(name):
+    demands = Demands(expectation=expecting(name, [BARE], parallel_calls=False), must_call=True)
+    assert [walk(demands, "tokens", seed) for seed in range(8)] == [[("save_all", {})]] * 8
+
+
+@every_format
+@both_vocabularies
+def test_a_strict_tool_leaves_the_model_free_until_it_calls(name, markers):
+    demands, syntax = Demands(expectation=expecting(name, [STRICT])), FORMATS[name]
+    prose = f"{syntax.answer_opener}No need.<|im_end|>"
+    assert walk(demands, markers, 0, prose) == [("text", "No need.")]
+    calls = walk(demands, markers, 0, syntax.opener)
+    assert calls
+    assert_conforms(calls)
+
+
+@every_format
+@both_vocabularies
+@pytest.mark.parametrize("opened", [True, False])
+def test_a_schema_starts_after_the_reasoning(name, markers, opened):
+    thinking = FORMATS[name].thinking
+    opener = thinking.opener if opened else ""
+    expectation = expecting(name, [], is_shaped=True, opened_with=opener)
+    demands = Demands(expectation=expectation, shape=Shape("f", SCHEMA), may_reason=True)
+    wishes = f"{thinking.opener}Free text.{thinking.closer}".removeprefix(opener)
+    reasoning, (_, text) = walk(demands, markers, 1, wishes)
+    assert reasoning == ("reasoning", "Free text.")
+    jsonschema.validate(json.loads(text), SCHEMA)
+
+
+@pytest.mark.parametrize("name", ["qwen", "gemma4", "harmony"])
+@both_vocabularies
+def test_a_budget_closes_the_reasoning_and_binds_nothing_else(name, markers):
+    syntax = FORMATS[name]
+    thinking, answer = syntax.thinking, f"{syntax.answer_opener}Yes.<|im_end|>"
+
+    def reply(budget, wishes):
+        demands = Demands(expectation=expecting(name), may_reason=True, thinking_budget=budget)
+        return walk(demands, markers, 0, wishes)
+
+    length = 5 if markers == "tokens" else 20
+    assert reply(5, thinking.opener + "~" * 50)[0] == ("reasoning", "~" * length)
+    brief = f"{thinking.opener}~~{thinking.closer}{thinking.sequel}{answer}"
+    assert reply(30, brief) == [("reasoning", "~~"), ("text", "Yes.")]
+    assert reply(5, answer) == reply(0, answer) == [("text", "Yes.")]
+    assert ("reasoning", "~") not in reply(0, f"{thinking.opener}~{thinking.closer}")
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen-xml", "gemma4", "mistral", "dsml"])
+@both_vocabularies
+def test_no_call_can_open_when_none_is_wanted(name, markers):
+    demands, opener = (
+        Demands(expectation=expecting(name, []), must_not_call=True),
+        FORMATS[name].opener,
+    )
+    ((kind, text),) = walk(demands, markers, 0, f"Now {opener}")
+    assert (kind, text[:4], opener in text) == ("text", "Now ", False)
+
+
+@pytest.mark.parametrize(
+    ("shape", "pattern"),
+    [
+        (Shape("f", regex=r'\d{2}/"[a-c]+\n'), r'\d{2}/"[a-c]+\n'),
+        (Shape("f", choices=["a", "ab", '"é\\🦦', "<|im_end|>"]), r'a|ab|"é\\🦦|<\|im_end\|>'),
+    ],
+)
+def test_regexes_and_choices(shape, pattern):
+    demands = Demands(expectation=expecting("qwen", [], is_shaped=True), shape=shape)
+    texts = {walk(demands, "tokens", seed)[0][1] for seed in range(20)}
+    assert len(texts) >= 4
+    assert all(re.fullmatch(pattern, text) for text in texts)
+
+
+@every_format
+@pytest.mark.parametrize(
+    ("keyword", "node"),
+    [
+        ("uniqueItems", {"type": "array", "uniqueItems": True}),
+        ("not", {"type": "string", "not": {"const": "a"}}),
+        ("colour", {"type": "string", "format": "colour"}),
+        ("nowhere", {"$ref": "#/nowhere"}),
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_a_keyword(name, keyword, node):
+    function, tokenizer = (
+        {"name": "f", "parameters": {"properties": {"a": node}}},
+        vocabulary("tokens")[1],
+    )
+    with pytest.raises(RequestError, match=r"\$ref|nowhere" if "$ref" in node else keyword):
+        reply_grammar(Demands(expectation=expecting(name, [Tool(function, True)])), tokenizer)
+    assert reply_grammar(
+        Demands(expectation=expecting(name, [Tool(function)]), must_call=True), tokenizer
+    )
+
+
+def test_a_request_that_demands_nothing_has_no_grammar():
+    demands = Demands(expectation=expecting("qwen", [NOTE]), may_reason=True)
+    assert reply_grammar(demands, vocabulary("tokens")[1]) is None

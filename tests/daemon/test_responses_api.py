@@ -1,0 +1,141 @@
+"""What only /v1/responses has. The requests' shapes are those that Codex CLI sends."""
+
+import pydantic
+import pytest
+from openai.types.responses import ResponseStreamEvent
+
+from support.protocols import events, run_agent
+from support.scripted import call, script
+from treadle.daemon.api.responses.request import ResponsesOptions
+from treadle.daemon.web.body import convert
+
+PATH = "/v1/responses"
+PATCH = '*** Begin Patch\n+"é" \\ 🦦\n*** End Patch'
+FUNCTION = {"type": "function", "name": "get", "parameters": {"type": "object"}, "strict": False}
+GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: hunk+"}
+CODEX = {
+    "tools": [
+        {"type": "custom", "name": "apply_patch", "description": "Edits.", "format": GRAMMAR},
+        {"type": "namespace", "name": "goals", "description": "Goals.", "tools": [FUNCTION]},
+        {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}},
+        {"type": "web_search", "external_web_access": False},
+        {"type": "image_generation"},
+    ],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "reasoning": {"summary": "auto"},
+    "store": False,
+    "include": ["reasoning.encrypted_content"],
+    "prompt_cache_key": "a",
+    "text": {"verbosity": "low"},
+    "client_metadata": {"turn_id": "a"},
+}
+EVERYTHING = "<think>Hm.</think>Sure." + "".join(
+    [call("apply_patch", input=PATCH), call("goals__get", n=1), call("tool_search", query="a")]
+)
+
+
+def said(role, *texts):
+    return {
+        "type": "message",
+        "role": role,
+        "content": [{"type": "input_text", "text": t} for t in texts],
+    }
+
+
+def test_every_event_is_as_the_sdk_declares_it_and_the_deltas_join_to_the_items(actor):
+    stream = events(actor, PATH, CODEX | {"input": script(EVERYTHING)})
+    for event in stream:
+        pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event)
+    assert [event["sequence_number"] for event in stream] == list(range(len(stream)))
+    assert (stream[0]["type"], stream[-1]["type"]) == ("response.created", "response.completed")
+    items = [event["item"] for event in stream if event["type"] == "response.output_item.done"]
+    assert items == stream[-1]["response"]["output"]
+    joined = [
+        "".join(e.get("delta", "") for e in stream if e.get("item_id") == i["id"]) for i in items
+    ]
+    assert joined == ["Hm.", "Sure.", PATCH, '{"n": 1}', ""]
+    _, _, patch, goal, search = items
+    assert (patch["type"], patch["name"], patch["input"]) == (
+        "custom_tool_call",
+        "apply_patch",
+        PATCH,
+    )
+    assert (goal["type"], goal["namespace"], goal["name"]) == ("function_call", "goals", "get")
+    assert (search["type"], search["arguments"]) == ("tool_search_call", {"query": "a"})
+
+
+def test_a_history_becomes_the_turns_that_the_model_made(actor):
+    output = actor.http.post(PATH, json=CODEX | {"input": script(EVERYTHING)}).json()["output"]
+    ids = [item["call_id"] for item in output[2:]]
+    history = [
+        *(said("developer", "b", "c"), said("developer", "d"), said("user", "e"), *output),
+        {"type": "custom_tool_call_output", "call_id": ids[0], "output": "f"},
+        {"type": "function_call_output", "call_id": ids[1], "output": said("", "g")["content"]},
+        {"type": "tool_search_output", "call_id": ids[2], "tools": [FUNCTION]},
+        {"type": "web_search_call", "status": "completed"},
+        said("developer", "h"),
+    ]
+    chat, _ = convert(CODEX | {"instructions": "a", "input": history}, ResponsesOptions).chat()
+    assert [(each["role"], each["content"]) for each in chat.messages] == [
+        *(("system", "a\n\nb\n\nc\n\nd"), ("user", "e"), ("assistant", "Sure.")),
+        *(("tool", "f"), ("tool", "g"), ("tool", "Tools now available: get"), ("system", "h")),
+    ]
+    reply = chat.messages[2]
+    assert reply["reasoning_content"] == "Hm."
+    assert (
+        "".join(
+            call(c["function"]["name"], **c["function"]["arguments"]) for c in reply["tool_calls"]
+        )
+        in EVERYTHING
+    )
+    assert [each["id"] for each in reply["tool_calls"]] == ids
+    assert [tool.name for tool in chat.tools] == ["apply_patch", "goals__get", "tool_search", "get"]
+    assert GRAMMAR["definition"] in chat.tools[0].function["description"]
+
+
+def test_a_call_that_was_cut_off_is_never_announced_as_done(actor):
+    body = CODEX | {"input": script(call("goals__get", path="~" * 99)), "max_output_tokens": 70}
+    *stream, last = events(actor, PATH, body)
+    assert not any(event["type"].endswith(".done") for event in stream)
+    assert last["response"]["incomplete_details"] == {"reason": "max_output_tokens"}
+    assert [item["status"] for item in last["response"]["output"]] == ["incomplete"]
+
+
+def test_the_agents_sdk_runs_a_tool(actor):
+    def double(number: int) -> str:
+        return f"twice that is {2 * number}"
+
+    result = run_agent(
+        actor, script("<think>Hm.</think>" + call("double", number=21), "42."), double
+    )
+    assert (result.new_items[2].output, result.final_output) == ("twice that is 42", "42.")
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "cause"),
+    [
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "send the whole history"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "send the whole history"),
+        ({"background": True}, "background", "not supported"),
+        ({"input": []}, "input", "required"),
+        ({"input": [5]}, "input[0]", "object"),
+        ({"input": [{"role": "robot"}]}, "input[0].role", "robot"),
+        ({"input": [{"type": "computer_call"}]}, "input[0].type", "computer_call"),
+        (
+            {
+                "input": [
+                    {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
+                ]
+            },
+            "input[0].content[0].type",
+            "only text",
+        ),
+        ({"tools": [{"type": "function"}]}, "tools[0].name", "required"),
+    ],
+)
+def test_refusals(daemon, fields, param, cause):
+    response = daemon.http.post(PATH, json={"input": "Hi", "stream": True} | fields)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (400, param)
+    assert cause in error["message"]

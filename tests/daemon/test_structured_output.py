@@ -1,0 +1,116 @@
+"""Replies with a set format, from a model with random weights."""
+
+import json
+import re
+from typing import Literal
+
+import jsonschema
+import pydantic
+import pytest
+
+from support.protocols import anthropic_client
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
+UNIQUE = {"type": "array", "uniqueItems": True}
+
+
+class Weather(pydantic.BaseModel):
+    wet: bool
+    sky: Literal["clear", "grey"]
+
+
+def test_each_sdk_parses_a_reply_into_its_class(daemon):
+    asked = {"model": daemon.model, "extra_body": {"seed": 1}}
+    chat = daemon.client.chat.completions.parse(
+        messages=CHAT["messages"], response_format=Weather, n=3, **asked
+    )
+    response = daemon.client.responses.parse(input="Hi", text_format=Weather, **asked)
+    message = anthropic_client(daemon).messages.parse(
+        messages=CHAT["messages"], output_format=Weather, max_tokens=500, **asked
+    )
+    parsed = [
+        *(each.message.parsed for each in chat.choices),
+        response.output_parsed,
+        message.parsed_output,
+    ]
+    assert [type(each) for each in parsed] == [Weather] * 5
+
+
+def test_a_json_object(daemon):
+    closers = {"95": 8, "4": 6}  # Or a random model would go on for long.
+    reply = daemon.chat(
+        response_format={"type": "json_object"}, logit_bias=closers, seed=1, max_tokens=500
+    )
+    assert isinstance(json.loads(reply.choices[0].message.content), dict)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"structured_outputs": {"regex": "[12]0"}, "ignore_eos": True},
+        {"structured_outputs": {"choice": ["10", "20"]}},
+        {"structured_outputs": {"json": {"enum": [10, 20]}}},
+        {"guided_regex": "[12]0"},
+        {"guided_choice": ["10", "20"]},
+        {"guided_json": '{"enum": [10, 20]}'},
+    ],
+)
+def test_vllms_spellings_on_both_routes(daemon, fields):
+    (chat,), (raw,) = (
+        daemon.chat(extra_body=fields).choices,
+        daemon.complete("a", extra_body=fields).choices,
+    )
+    assert re.fullmatch("[12]0[12]0", chat.message.content + raw.text)
+    assert chat.finish_reason == raw.finish_reason == "stop"
+
+
+def test_a_template_without_tools_still_gets_a_required_call(daemon):
+    schema = Weather.model_json_schema()
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
+    reply = daemon.chat(
+        tools=tools, tool_choice="required", parallel_tool_calls=False, max_tokens=200
+    )
+    (call,) = reply.choices[0].message.tool_calls
+    jsonschema.validate(json.loads(call.function.arguments), schema)
+
+
+def schema_format(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "cause"),
+    [
+        (schema_format(UNIQUE), "response_format", "uniqueItems"),
+        (schema_format({"type": "fruit"}), "response_format", "fruit"),
+        ({"response_format": {"type": "sonnet"}}, "response_format.type", "sonnet"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "required"),
+        ({"guided_regex": "a(?=b)"}, "guided_regex", "look-around"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "guided_regex"),
+        ({"guided_json": "{"}, "guided_json", "not a JSON schema"),
+        ({"structured_outputs": {"grammar": "a"}}, "structured_outputs", "grammar"),
+        ({"tool_choice": "required"}, "tool_choice", "no tool"),
+        ({"tool_choice": {"function": {"name": "f"}}}, "tool_choice", "'f'"),
+        ({"tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name", "name"),
+        (
+            {
+                "tools": [
+                    {
+                        "function": {
+                            "name": "f",
+                            "strict": True,
+                            "parameters": {"properties": {"a": UNIQUE}},
+                        }
+                    }
+                ]
+            },
+            "tools",
+            "uniqueItems",
+        ),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_by_name(daemon, fields, param, cause):
+    response = daemon.http.post("/v1/chat/completions", json=CHAT | fields)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (400, param)
+    assert cause in error["message"]

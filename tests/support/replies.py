@@ -1,0 +1,82 @@
+"""Replies in every tool format, read in this process."""
+
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import tokenizers
+
+from support.checkpoints import FIXTURES
+from treadle.daemon.text.chat import Tool
+from treadle.daemon.text.formats.detection import FORMATS
+from treadle.daemon.text.parsing.parser import Expectation, ReplyParser
+from treadle.daemon.text.tokenizer import Tokenizer
+
+DSML = "\uff5cDSML\uff5c"
+# As in the published tokenizers: some markers are special tokens, and some are only added.
+SPECIAL_MARKERS = [
+    *("<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|tool_call>", "<tool_call|>"),
+    *('<|"|>', "<|channel>", "<channel|>", "<|start|>", "<|channel|>", "<|message|>", "<|end|>"),
+    *("<|constrain|>", DSML),
+]
+ADDED_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+NOTE_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string", "description": "What to keep."},
+        "meta": {"type": "object"},
+        "due": {"type": "integer"},
+        "done": {"type": "boolean"},
+        "tags": {"type": "array", "items": {"type": "string"}},
+    },
+    "required": ["text"],
+}
+NOTE = Tool({"name": "save_note", "description": "Keeps a note.", "parameters": NOTE_SCHEMA})
+_folders = tempfile.TemporaryDirectory()
+
+
+def write_tokenizer(folder, special=(), added=()):
+    inner = tokenizers.Tokenizer.from_file(str(FIXTURES / "tokenizer" / "tokenizer.json"))
+    inner.add_special_tokens(list(special))
+    inner.add_tokens(list(added))
+    inner.save(str(folder / "tokenizer.json"))
+
+
+@cache
+def vocabulary(markers):
+    """A folder and its tokenizer, in which markers are "tokens" or are "spelled" in pieces."""
+    folder = Path(_folders.name, markers)
+    folder.mkdir()
+    write_tokenizer(folder, *((SPECIAL_MARKERS, ADDED_MARKERS) if markers == "tokens" else ()))
+    return folder, Tokenizer(folder)
+
+
+def expecting(name, tools=(NOTE,), **fields):
+    syntax = FORMATS[name]
+    return Expectation(format=syntax, tools=tools, thinking=syntax.thinking, **fields)
+
+
+def parse(expectation, pieces):
+    """The reply's parts in order: ("text", ...), ("reasoning", ...) and (tool, arguments)."""
+    parser = ReplyParser(expectation)
+    fragments = [each for piece in pieces for each in parser.feed(piece)]
+    parts = []
+    for kind, text in fragments + parser.feed("", is_last=True):
+        if kind == "call":
+            parts.append(["call", "", text])
+        elif kind == "arguments" or (parts and parts[-1][0] == kind):
+            assert parts[-1][0] == ("call" if kind == "arguments" else kind)
+            parts[-1][1] += text
+        else:
+            parts.append([kind, text])
+    return [(name[0], _arguments(text)) if name else (kind, text) for kind, text, *name in parts]
+
+
+def _arguments(text):
+    def refuse(word):
+        raise AssertionError(f"{word} is not JSON")
+
+    arguments = json.loads(text.encode(), parse_constant=refuse)
+    assert isinstance(arguments, dict)
+    return arguments

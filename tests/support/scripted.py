@@ -1,0 +1,60 @@
+"""The real daemon, whose model says what a script in its prompt tells it to.
+
+Run as a program, it turns the script into a grammar that allows one reply alone. Everything else is
+the product's: the template, the worker, the cache, the parsers and the protocols.
+"""
+
+import json
+import re
+import sys
+
+# Reasons, and writes calls, as Qwen3 does.
+TEMPLATE = """\
+{% if tools %}<|im_start|>system
+{{ tools | tojson }}<|im_end|>
+{% endif %}
+{% for message in messages %}
+<|im_start|>{{ message.role }}
+{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}
+{{- message.content }}
+{%- for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
+<|im_end|>
+{% endfor %}
+<|im_start|>assistant
+{% if enable_thinking is false %}<think></think>{% elif opened %}<think>{% endif %}"""
+COMMAND = [sys.executable, __file__]
+
+
+def script(*replies):
+    """Text for a message. Each later turn of the assistant is the next of these replies."""
+    return f"script({json.dumps(replies).encode().hex()})"
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def main():
+    from dataclasses import replace
+
+    from treadle.daemon import cli
+    from treadle.daemon.serving.generation import Generation
+
+    construct = Generation.__init__
+
+    def steer(self, request, profile, context_limit):
+        prompt = profile.tokenizer.decode(request.prompts[0])
+        if found := re.search(r"script\(([0-9a-f]+)\)", prompt):
+            turn = prompt.count("<|im_start|>assistant", found.end())
+            reply = json.loads(bytes.fromhex(found[1]))[max(0, turn - 1)]
+            tokens = profile.tokenizer.encode_markup(reply)
+            request = replace(request, grammar="start: " + " ".join(f"<[{t}]>" for t in tokens))
+        construct(self, request, profile, context_limit)
+
+    Generation.__init__ = steer
+    cli.main()
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # This folder's modules must not hide the product's imports.
+    main()
