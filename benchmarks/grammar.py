@@ -1,0 +1,124 @@
+"""What a JSON schema on a quarter of 32 streams costs the others, on a GPU.
+
+    python benchmarks/grammar.py [--shape qwen3-8b] [--runs 3] [--folder DIR]
+
+The figure is the free streams' decode rate beside 8 streams with a schema, over their rate beside 8
+more free ones. Runs of the two kinds alternate, and each rate is the median after one that warms
+up. A last run adds a request with a very large schema, and reports the streams' longest pause.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import string
+import tempfile
+import threading
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import tokenizers
+from clients import Server, Stream, treadle
+from decode import apart
+from shapes import SHAPES, write_checkpoint
+
+STREAMS, BOUND, CONTEXT, REPLY = 32, 8, 64, 256
+_ROW = {
+    "name": {"type": "string", "maxLength": 40},
+    "note": {"type": "string", "maxLength": 120},
+    "kind": {"enum": ["file", "folder", "link"]},
+    "size": {"type": "integer", "minimum": 0, "maximum": 10**6},
+    "hidden": {"type": "boolean"},
+}
+
+
+def record(properties: dict) -> dict:
+    closed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
+# No reply completes it, and every reply passes through strings, numbers and punctuation.
+SCHEMA = {"type": "array", "items": record(_ROW), "minItems": REPLY}
+LARGE_SCHEMA = record({f"key{n}": {"enum": [f"v{n}_{m}" for m in range(20)]} for n in range(2000)})
+
+
+def write_model(shape: str, folder: Path) -> None:
+    """With a byte-level vocabulary of full size: masks cost in proportion to it."""
+    write_checkpoint(shape, folder)
+    size, chance = SHAPES[shape]["vocab_size"] - 1, random.Random(0)
+    pieces = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary, merges = {piece: number for number, piece in enumerate(pieces)}, []
+    stems = ["Ġ", *string.ascii_letters, *'",:{}[]_.']
+    while len(vocabulary) < size:
+        stem, letter = chance.choice(stems), chance.choice(string.ascii_lowercase + '",:_')
+        if len(stem) < 12 and stem + letter not in vocabulary:
+            vocabulary[stem + letter] = len(vocabulary)
+            merges.append((stem, letter))
+            stems.append(stem + letter)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": size}))
+
+
+def body(seed: str, schema: dict | None = None, reply: int = REPLY) -> dict:
+    prompt = random.Random(seed).choices(range(256, 1000), k=CONTEXT)
+    fields = {"prompt": prompt, "max_tokens": reply, "temperature": 0, "return_token_ids": True}
+    return fields | ({"structured_outputs": {"json": schema}} if schema else {"ignore_eos": True})
+
+
+def free_rate(server: Server, schema: dict | None, run: int) -> float:
+    """Tokens a second for each free stream, while all 32 are decoding."""
+    bodies = [body(f"{run} {n} {schema}", schema if n < BOUND else None) for n in range(STREAMS)]
+    streams = [Stream() for _ in bodies]
+    server.run("/v1/completions", bodies, streams)
+    assert all(stream.completion_tokens == REPLY for stream in streams)
+    start, end = max(s.arrivals[0] for s in streams), min(s.arrivals[-1] for s in streams)
+    if end <= start:
+        raise RuntimeError("the streams never all decoded at once")
+    counts = [sum(start < at <= end for at in stream.arrivals) for stream in streams[BOUND:]]
+    return statistics.mean(counts) / (end - start)
+
+
+def pause_while_compiling(server: Server) -> dict[str, float]:
+    """The newcomer's own prompt is one token, so a pause is the schema's and not a prefill's."""
+    streams, newcomer = [Stream() for _ in range(BOUND)], Stream()
+    bodies = [body(f"pause {n}", reply=4 * REPLY) for n in range(BOUND)]
+    others = threading.Thread(target=server.run, args=("/v1/completions", bodies, streams))
+    others.start()
+    while others.is_alive() and min(len(stream.arrivals) for stream in streams) < 32:
+        time.sleep(0.01)
+    server.run("/v1/completions", [body("", LARGE_SCHEMA, 1) | {"prompt": [300]}], [newcomer])
+    others.join()
+    sent, first = newcomer.sent, newcomer.arrivals[0]
+    gaps = [b - a for s in streams for a, b in pairwise(s.arrivals) if b > sent and a < first]
+    return {
+        "large_schema_first_token_seconds": round(first - sent, 3),
+        "others_longest_gap_seconds": round(max(gaps), 3),
+        "others_median_gap_seconds": round(statistics.median(gaps), 4),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument(
+        "--folder", type=Path, default=Path(tempfile.gettempdir(), "treadle-grammar")
+    )
+    options = parser.parse_args()
+    apart(write_model, options.shape, options.folder / options.shape)
+    with treadle(options.folder / options.shape) as server:
+        runs = [[free_rate(server, s, n) for s in (None, SCHEMA)] for n in range(options.runs + 1)]
+        free, mixed = (statistics.median(rates) for rates in zip(*runs[1:], strict=True))
+        rates = {"beside_free": round(free, 1), "beside_schemas": round(mixed, 1)}
+        rounded = [[round(rate, 1) for rate in run] for run in runs]
+        print(json.dumps(rates | {"kept": round(mixed / free, 3), "runs": rounded}), flush=True)
+        print(json.dumps(pause_while_compiling(server)))
+
+
+if __name__ == "__main__":
+    main()
