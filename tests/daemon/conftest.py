@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import tokenizers
 
@@ -33,6 +35,8 @@ def actor(tmp_path_factory):
     write_tokenizer(folder, added=ADDED_MARKERS)
     (folder / "chat_template.jinja").write_text(scripted.TEMPLATE)
     flags = "--kv-cache", "128MiB", "--heartbeat-seconds", "0.05"
-    with serving(folder, *flags, command=scripted.COMMAND) as daemon:
+    paths = str(FIXTURES.parent / "support" / "faults"), os.environ.get("PYTHONPATH")
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    with serving(folder, *flags, command=scripted.COMMAND, env=env) as daemon:
         yield daemon
         assert "Traceback" not in daemon.output

@@ -1,5 +1,7 @@
 """What only /v1/messages has, with the shapes that Claude Code is known to send."""
 
+import json
+
 import anthropic
 import pydantic
 import pytest
@@ -118,3 +120,10 @@ def test_refusals_have_anthropics_shape(daemon, content, cause):
         create(daemon, messages=[{"role": "user", "content": content}], stream=True)
     body = refusal.value.body
     assert (body["type"], body["error"]["type"]) == ("error", "invalid_request_error")
+
+
+def test_a_wildcard_maps_claudes_names_and_other_errors_keep_the_shape(actor):
+    with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+        create(actor, model="claude-small")
+    actor.configure(f'aliases = {{ "claude-*" = {json.dumps(actor.model)} }}')
+    assert create(actor, model="claude-small", max_tokens=1).model == "claude-small"

@@ -1,13 +1,16 @@
 """Replies with a set format, from a model with random weights."""
 
 import json
+import os
 import re
+import signal
 from typing import Literal
 
 import jsonschema
 import pydantic
 import pytest
 
+from support.daemons import logged
 from support.protocols import anthropic_client
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "stream": True}
@@ -114,3 +117,30 @@ def test_what_cannot_be_enforced_is_refused_by_name(daemon, fields, param, cause
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, param)
     assert cause in error["message"]
+
+
+@pytest.mark.parametrize("budget", [0, 300], ids=["in the call", "in the reasoning"])
+def test_a_schema_and_a_thinking_budget_outlast_the_worker(actor, budget):
+    numbers = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 150, "maxItems": 150}
+    schema = {"properties": {"a": numbers}, "required": ["a"]}
+    body = CHAT | {
+        "tools": [{"function": {"name": "f", "parameters": schema}}],
+        "tool_choice": {"function": {"name": "f"}},
+        "chat_template_kwargs": {"opened": True},
+        "thinking_token_budget": budget,
+        "logit_bias": {"96": 100},
+    }
+    slow, reasoning, arguments = actor.home / "slow", "", ""
+    slow.touch()
+    with actor.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        for line in filter(lambda line: line.startswith("data: {"), response.iter_lines()):
+            delta = json.loads(line[6:])["choices"][0]["delta"]
+            reasoning += delta.get("reasoning_content", "")
+            arguments += "".join(c["function"]["arguments"] for c in delta.get("tool_calls", []))
+            if (reasoning or arguments) and slow.exists():
+                os.kill(actor.status()["worker_pid"], signal.SIGKILL)
+                slow.unlink()
+    assert reasoning == "~" * budget
+    jsonschema.validate(json.loads(arguments), schema)
+    (summary,) = logged(actor.home, "request", request=response.headers["x-request-id"])
+    assert summary["resumptions"] == 1
