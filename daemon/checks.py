@@ -106,9 +106,9 @@ def _machine(settings: Settings) -> Iterator[Finding]:
         yield Finding("back end", detail, found["warning"])
     if not found["kernels"]:
         yield Finding("kernels", "none are used on the CPU")
-    for dtype, fault in found["kernels"].items():
+    for layers, fault in found["kernels"].items():
         verdict = fault or "each agrees with its plain version"
-        yield Finding("kernels", f"{dtype}: {verdict}", fault and _KERNEL_FIX)
+        yield Finding("kernels", f"{layers}: {verdict}", fault and _KERNEL_FIX)
     yield from _memory(settings, found["memory_bytes"])
 
 

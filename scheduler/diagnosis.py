@@ -1,87 +1,94 @@
-"""`python -m treadle.scheduler.diagnosis` runs a tiny random model as a worker would.
+"""`python -m treadle.scheduler.diagnosis` runs tiny random models, for `treadle doctor`.
 
-It prints what it found as JSON, for `treadle doctor`.
+It prints what it found as JSON.
 """
 
 import json
 import math
-import tempfile
 from importlib import metadata
-from pathlib import Path
 
 import mlx.core as mx
 
-from ..models.device import open_device
+from ..cache.index import PrefixCache
+from ..cache.layout import Layout
+from ..models.checkpoint.folder import Json
+from ..models.checkpoint.outline import Outline
+from ..models.checkpoint.weights import Shape, Weights
+from ..models.device import Device, choose_forward, open_device
+from ..models.layers.linear import Format
+from ..models.load import build_model
+from ..models.model import Model
+from ..models.runner import Runner
+from .engine import Engine
 from .jobs import Submit
-from .messages import Load, Ready
-from .startup import start_engine
+from .policy import Limits, Scheduler
 
-_WIDTH, _HEAD, _QUERIES, _KEYS, _VOCABULARY, _LAYERS = 256, 64, 4, 2, 512, 2
-_CONFIG = {
-    "model_type": "qwen3",
-    "hidden_size": _WIDTH,
-    "intermediate_size": 2 * _WIDTH,
-    "head_dim": _HEAD,
-    "num_attention_heads": _QUERIES,
-    "num_key_value_heads": _KEYS,
-    "num_hidden_layers": _LAYERS,
-    "vocab_size": _VOCABULARY,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": True,
+_SMALL = {"vocab_size": 64, "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+_QUANTIZED = _SMALL | {"quantization": {"bits": 8, "group_size": 32}}
+# Between them, these use every kernel.
+PROBES: dict[str, Json] = {
+    "attention": _SMALL | {"model_type": "qwen3", "intermediate_size": 64},
+    "delta net and experts": _QUANTIZED
+    | {"model_type": "qwen3_next", "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "compressed attention": _QUANTIZED
+    | {"model_type": "deepseek_v4", "num_hidden_layers": 2, "compress_ratios": [4, 128]}
+    | {"q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "index_n_heads": 8, "index_topk": 20}
+    | {"n_routed_experts": 6, "moe_intermediate_size": 32, "num_hash_layers": 1},
 }
-_LAYER_SHAPES = {
-    "input_layernorm": (_WIDTH,),
-    "self_attn.q_proj": (_QUERIES * _HEAD, _WIDTH),
-    "self_attn.k_proj": (_KEYS * _HEAD, _WIDTH),
-    "self_attn.v_proj": (_KEYS * _HEAD, _WIDTH),
-    "self_attn.o_proj": (_WIDTH, _QUERIES * _HEAD),
-    "self_attn.q_norm": (_HEAD,),
-    "self_attn.k_norm": (_HEAD,),
-    "post_attention_layernorm": (_WIDTH,),
-    "mlp.gate_proj": (2 * _WIDTH, _WIDTH),
-    "mlp.up_proj": (2 * _WIDTH, _WIDTH),
-    "mlp.down_proj": (_WIDTH, 2 * _WIDTH),
-}
-_TYPES = {"bfloat16": mx.bfloat16, "float16": mx.float16}
+_CACHE_BYTES = 2**24
 _REPLY_TOKENS = 4
 
 
-def _write_checkpoint(folder: Path, dtype: mx.Dtype) -> None:
-    shapes = {"embed_tokens": (_VOCABULARY, _WIDTH), "norm": (_WIDTH,)}
-    for layer in range(_LAYERS):
-        shapes |= {f"layers.{layer}.{name}": shape for name, shape in _LAYER_SHAPES.items()}
-    tensors: dict[str, mx.array] = {}
-    for seed, (name, shape) in enumerate(shapes.items()):
-        noise = mx.random.normal(shape, key=mx.random.key(seed)) / math.sqrt(shape[-1])
-        tensors[f"model.{name}.weight"] = (noise + (len(shape) == 1)).astype(dtype)
-    mx.save_safetensors(str(folder / "model.safetensors"), tensors)  # pyright: ignore[reportUnknownMemberType]
-    (folder / "config.json").write_text(json.dumps(_CONFIG))
+class _RandomWeights(Outline):
+    hold, _evaluate = Weights.hold, Weights._evaluate
+
+    def indexes(self, name: str, shape: Shape, below: int) -> mx.array:
+        return self.hold(mx.random.randint(0, below, shape, mx.uint32))
+
+    def _matrix_arrays(self, name: str, shape: Shape) -> tuple[list[mx.array], Format | None]:
+        weight, form = self.floats(name, shape), self._format_of(name)
+        return list(mx.quantize(weight, **form)) if form else [weight], form
+
+    def _shaped(self, name: str, shape: Shape) -> mx.array:
+        noise = mx.random.normal(shape)
+        return 0.5 + noise / 8 if len(shape) == 1 else noise / math.sqrt(shape[-1])
 
 
-def _run_model(dtype: mx.Dtype) -> Ready:
-    """Loading it checks each kernel against its plain version."""
-    with tempfile.TemporaryDirectory() as folder:
-        _write_checkpoint(Path(folder), dtype)
-        engine, ready = start_engine(Load(folder=folder, kv_budget=2**24))
-    engine.scheduler.add(Submit(id=0, prompt=[1, 2, 3], max_tokens=_REPLY_TOKENS, top_logprobs=0))
+def random_model(config: Json, *, through_numpy: bool = False) -> Model:
+    mx.random.seed(0)
+    return build_model(config, _RandomWeights(config, through_numpy=through_numpy))
+
+
+def check_every_kernel(device: Device) -> dict[str, str | None]:
+    """For each probe, why a worker would fall back on plain operations."""
+    models = ((name, random_model(config)) for name, config in PROBES.items())
+    return {name: choose_forward(model, device).warning for name, model in models}
+
+
+def _generate(device: Device) -> str | None:
+    """Raises unless the plain operations work. Returns any warning about the back end."""
+    model = random_model(PROBES["attention"], through_numpy=device.prefers_numpy)
+    choice = choose_forward(model, device, use_kernels=False)
+    scheduler = Scheduler(PrefixCache(Layout(model.states), _CACHE_BYTES), "probe", Limits())
+    engine = Engine(scheduler, Runner(model, choice.forward))
+    scheduler.add(Submit(id=0, prompt=[1, 2, 3], max_tokens=_REPLY_TOKENS, top_logprobs=0))
     logprobs: list[float] = []
     while not engine.is_idle:
         logprobs += [output.score.logprob for output in engine.advance() if output.score]
     if len(logprobs) != _REPLY_TOKENS or not all(-math.inf < each <= 0 for each in logprobs):
         raise ArithmeticError(f"its log-probabilities came out as {logprobs}")
-    return ready
+    return choice.warning
 
 
 def main() -> None:
     device = open_device()
-    warnings = {f"in {name}": _run_model(dtype).warning for name, dtype in _TYPES.items()}
     found = {
         "mlx_version": metadata.version("mlx"),
         "backend": device.name,
         "memory_bytes": device.memory_bytes,
-        # On a GPU, a warning is about the kernels. On the CPU, it is about there being no GPU.
-        "kernels": warnings if device.dialect else {},
-        "warning": None if device.dialect else next(iter(warnings.values())),
+        "warning": _generate(device),
+        "kernels": check_every_kernel(device) if device.dialect else {},
     }
     print(json.dumps(found))
 

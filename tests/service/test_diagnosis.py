@@ -1,0 +1,22 @@
+"""The kernels that `treadle doctor` checks: the GPU's own, or Metal's on the stand-in."""
+
+import dataclasses
+from functools import partial
+from pathlib import Path
+
+from support.engines import DEVICE, ON_GPU, kernels
+from treadle.models import device
+from treadle.models.kernel_check import check_kernels
+from treadle.models.kernels import dialect
+from treadle.scheduler.diagnosis import PROBES, check_every_kernel
+
+
+def test_the_probes_pass_and_use_every_kernel(monkeypatch):
+    library = type(kernels())(kernels().dialect)
+    monkeypatch.setattr(device, "Kernels", lambda _: library)
+    monkeypatch.setattr(device, "check_kernels", partial(check_kernels, compiled=ON_GPU))
+    gpu = dataclasses.replace(DEVICE, dialect=library.dialect)
+    assert check_every_kernel(gpu) == dict.fromkeys(PROBES)
+    bodies = {path.stem for path in Path(dialect.__file__).parent.glob("*.h")}
+    unused = bodies - {name for name, *_ in library._made}
+    assert all(name.startswith("prelude") for name in unused), unused
