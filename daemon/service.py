@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import subprocess
 import sys
 import time
 from collections.abc import Generator, Mapping
@@ -69,6 +70,8 @@ class Service:
         from .serving.profile import read_profile
 
         manager = self._manager(changing=True)
+        if self._account:
+            _require_access(self._account)
         with self._as_user():
             for name in settings.models:
                 try:
@@ -176,6 +179,19 @@ def _account(name: str | None) -> pwd.struct_passwd:
     if account.pw_uid == 0:
         raise UserError("the service must not run as root; name another account with --user")
     return account
+
+
+def _require_access(account: pwd.struct_passwd) -> None:
+    command = [sys.executable, "-P", "-m", "treadle.daemon", "--help"]
+    try:
+        subprocess.run(
+            command, user=account.pw_uid, group=account.pw_gid, capture_output=True, check=True
+        )
+    except (OSError, subprocess.CalledProcessError):
+        raise UserError(
+            f"{account.pw_name} cannot run treadle with {sys.executable}; "
+            "install Python and treadle where that account can read them"
+        ) from None
 
 
 def _daemon_status() -> client.Json | None:
