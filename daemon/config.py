@@ -163,6 +163,8 @@ def _syntax_hint(text: str, error: tomllib.TOMLDecodeError) -> str:
     line = text.split("\n")[int(place[1]) - 1 if place else -1]
     if any(quote in line for quote in "\u201c\u201d\u2018\u2019"):
         return '; use straight quotes (")'
+    if "\xa0" in line:
+        return "; that line has a no-break space"
     if bare := re.match(r"\s*([\w-]+)\s*=\s*[^\s\"'\[{]", line):
         return f'; if {bare[1]} is text or a size, put it in quotes, as in "8GiB"'
     if re.match(r"\s*[^\"'=]*[/*]", line):

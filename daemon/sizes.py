@@ -8,7 +8,7 @@ _PREFIXES = "kmgt"
 
 def parse_size(text: str) -> int:
     """GB is 10^9 bytes and GiB is 2^30."""
-    match = _SIZE.fullmatch(text)
+    match = _SIZE.fullmatch(" ".join(text.split()))  # A pasted size may have a no-break space.
     if not match:
         raise ValueError(f"{text!r} is not a size; write it like 8GiB or 500 MB")
     number, prefix, binary = match.groups()

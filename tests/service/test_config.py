@@ -32,7 +32,13 @@ def test_any_editor_will_do(read, encoding, newline):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [('"8GB"', 8 * 10**9), ('"8 GiB"', 2**33), ('"1.5g"', 15 * 10**8), ("4096", 4096)],
+    [
+        ('"8GB"', 8 * 10**9),
+        ('"8 GiB"', 2**33),
+        ('"8\xa0GiB"', 2**33),
+        ('"1.5g"', 15 * 10**8),
+        ("4096", 4096),
+    ],
 )
 def test_sizes(read, text, size):
     settings = read(f"log_size = {text}\n[model.m]\nkv_cache = {text}").settings
