@@ -93,8 +93,6 @@ class Gemma(LanguageModel):
 
 def build(fields: Json, weights: Weights) -> Model:
     config = parse(fields, Config)
-    # mlx-lm writes a head of its own for a model that has none, and leaves the config as it was.
-    config.tie_word_embeddings &= "lm_head.weight" not in weights
     builder = Builder(config, weights, shifts_norms=True)
 
     def rope(kind: str, otherwise: Json, theta: float) -> Rope:

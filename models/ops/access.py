@@ -19,6 +19,7 @@ from .addressing import NO_PAGE, Indexes, fixed_pages, page_table, slots
 class Access:
     def __init__(self, pieces: Sequence[Piece], pools: Pools) -> None:
         self.pieces, self.pools = pieces, pools
+        self._written: dict[int, tuple[Indexes, ...]] = {}  # By group.
 
     def with_rows(self) -> Iterator[tuple[Piece, slice]]:
         """Each piece, and its rows of the step."""
@@ -38,8 +39,11 @@ class Access:
 
     def write_rows(self, state: int, rows: mx.array, rate: int = 1) -> None:
         """One row for every `rate` tokens that the pieces complete."""
-        places = (self._places(state, p, p.start // rate, p.end // rate) for p in self.pieces)
-        self.write(state, tuple(map(np.concatenate, zip(*places, strict=True))), rows)
+        number = self.pools.layout.group_numbers[state]
+        if number not in self._written:
+            places = (self._places(state, p, p.start // rate, p.end // rate) for p in self.pieces)
+            self._written[number] = tuple(map(np.concatenate, zip(*places, strict=True)))
+        self.write(state, self._written[number], rows)
 
     def read_fixed(self, state: int) -> list[mx.array]:
         """What each piece starts from."""

@@ -14,6 +14,7 @@ from .access import Access
 from .addressing import visibility
 from .dense_attention import dense_attention
 from .interface import (
+    SILU,
     Activation,
     Balance,
     Compressor,
@@ -54,12 +55,12 @@ class PlainOps:
 
     def activate(self, gate_up: mx.array, activation: Activation) -> mx.array:
         gate, up = mx.split(gate_up.astype(mx.float32), 2, axis=-1)
-        gate = mx.minimum(gate, activation.limit)
-        up = mx.clip(up, -activation.limit, activation.limit) + activation.up_offset
-        slope = activation.slope
-        if activation.cubic:
-            slope = slope + activation.cubic * gate * gate
-        return (gate * mx.sigmoid(slope * gate) * up).astype(gate_up.dtype)
+        opening = gate
+        if activation != SILU:
+            gate = mx.minimum(gate, activation.limit)
+            up = mx.clip(up, -activation.limit, activation.limit) + activation.up_offset
+            opening = (activation.slope + activation.cubic * gate * gate) * gate
+        return (gate * mx.sigmoid(opening) * up).astype(gate_up.dtype)
 
     def route(self, logits: mx.array, routing: Routing) -> tuple[mx.array, mx.array]:
         own, beyond = mx.split(logits.astype(mx.float32), [routing.experts], axis=1)

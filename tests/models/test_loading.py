@@ -1,16 +1,15 @@
-import json
-
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from support.checkpoints import PUBLISHED, copy_checkpoint, folder_of, reference_of
+from support.checkpoints import NAMES, copy_checkpoint, folder_of, reference_of
 from support.engines import OPERATIONS, engine_for, run
-from treadle.models.checkpoint.folder import CheckpointError, identity
-from treadle.models.families import module_for
+from treadle.models.checkpoint.folder import CheckpointError, identity, read_json
+from treadle.models.checkpoint.weights import Weights, read_tensors
+from treadle.models.families.deepseek_v4.storage import respell
 from treadle.models.layers.linear import Joined, QuantizedMatrix
 from treadle.models.layers.rope import Rope
-from treadle.models.load import load_model
+from treadle.models.load import build_model, load_model
 from treadle.scheduler.jobs import Submit
 
 
@@ -92,22 +91,67 @@ def test_yarn_added_to_a_config_lengthens_the_context():
     assert Rope({"rope_scaling": scaling}, 128, 40960, 1e6).max_positions == 131072
 
 
-@pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the published configs")
 @pytest.mark.parametrize(
-    "name",
+    ("name", "config", "complaint"),
     [
-        "Meta-Llama-3.1-8B",
-        "Mistral-7B-v0.1",
-        "Qwen2.5-1.5B",
-        "Qwen3-8B",
-        "mlx-Llama-3.2-1B-Instruct-4bit",
-        "mlx-Qwen3-0.6B-4bit",
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "cannot generate text"),
+        ("gemma4-shared", {"num_kv_shared_layers": 3}, "layer 2 has no layer to share KV with"),
+        ("qwen3_moe", {"num_experts_per_tok": 5}, "5 experts, of only 4"),
+        ("qwen3_next", {"layer_types": ["mamba", "full_attention"]}, "'mamba'"),
+        ("gpt_oss-published", {"num_local_experts": 8}, "gate_up_proj_blocks is not a 8 x 64 x 64"),
+        ("deepseek_v4-published", {"compress_ratios": [0, 8, 128]}, "compress_ratios"),
+        ("deepseek_v4-published", {"n_routed_experts": 5}, "layers.0.ffn.gate.weight has shape"),
     ],
 )
-def test_published_configs_are_understood(tmp_path, name):
-    text = (PUBLISHED / "configs" / f"{name}.json").read_text()
-    (tmp_path / "config.json").write_text(text)
-    mx.save_safetensors(str(tmp_path / "model.safetensors"), {"other": mx.zeros(1)})
-    assert module_for(json.loads(text))
-    with pytest.raises(CheckpointError, match=r"lacks the tensor model\.embed_tokens"):
-        load_model(tmp_path)
+def test_a_family_refuses_what_it_cannot_do(tmp_path, name, config, complaint):
+    with pytest.raises(CheckpointError, match=complaint):
+        load_model(copy_checkpoint(name, tmp_path / "model", **config))
+
+
+def loaded_after(name, change):
+    tensors = read_tensors(folder_of(name))
+    change(tensors)
+    return build_model(read_json(folder_of(name) / "config.json"), Weights(tensors))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_unknown_or_missing_tensor_is_named(name):
+    last = max(each for each in read_tensors(folder_of(name)) if "layers.1." in each)
+    with pytest.raises(CheckpointError, match=f"no use for the tensor {last}_too$"):
+        loaded_after(name, lambda tensors: tensors.update({f"{last}_too": mx.ones(1)}))
+    with pytest.raises(CheckpointError, match=r"lacks the tensor model\.layers\.1\."):
+        loaded_after(name, lambda tensors: tensors.pop(last))
+
+
+def test_a_token_cannot_be_routed_past_the_last_expert():
+    name = "layers.0.ffn.gate.tid2eid"
+    with pytest.raises(CheckpointError, match=f"{name} does not hold whole numbers below 4"):
+        loaded_after("deepseek_v4-published", lambda found: found.update({name: found[name] + 1}))
+
+
+def test_a_converted_checkpoint_that_kept_its_draft_head_is_not_shifted_again():
+    head = {"language_model.mtp.norm.weight": mx.ones(64)}
+    kept = loaded_after("qwen3_5_moe-quantized", lambda tensors: tensors.update(head))
+    raw = load_model(folder_of("qwen3_5_moe-published"))
+    stored = read_tensors(folder_of("qwen3_5_moe-published"))["model.language_model.norm.weight"]
+    assert kept.norm.weight.tolist() == raw.norm.weight.tolist() == (stored + 1).tolist()
+
+
+def test_each_fp8_block_keeps_its_own_scale():
+    exponents = mx.array([[120, 121, 122], [123, 124, 125]], mx.uint8)
+    ones = mx.full((200, 320), 0x38, mx.uint8)  # 1.0 in e4m3.
+    weights = Weights({"layers.0.attn.wq_a.weight": ones, "layers.0.attn.wq_a.scale": exponents})
+    respell(weights)
+    values = weights.matrix("model.layers.0.attn.wq_a", 200, 320).rows(mx.arange(200))
+    expected = np.kron(2.0 ** (np.array(exponents) - 127.0), np.ones((128, 128)))
+    np.testing.assert_array_equal(values, expected[:200, :320])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_matrix_has_the_strides_that_cuda_asks_for(monkeypatch, name):
+    held, hold = [], Weights.hold
+    monkeypatch.setattr(Weights, "hold", lambda *both: held.append(hold(*both)) or held[-1])
+    load_model(folder_of(name))
+    for view in (np.asarray(array) for array in held if array.ndim > 1):
+        assert view.strides[-2:] == (view.shape[-1] * view.itemsize, view.itemsize)

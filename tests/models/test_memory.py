@@ -13,8 +13,8 @@ real_operations = pytest.mark.parametrize(
 )
 
 
-def decoding_engine(operations, tokens):
-    engine = engine_for(folder_of("qwen3"), operations, tokens=tokens)
+def decoding_engine(operations, tokens, name="qwen3"):
+    engine = engine_for(folder_of(name), operations, tokens=tokens)
     for number in range(4):
         engine.scheduler.add(Submit(id=number, prompt=[number] * 20, max_tokens=400))
     for _ in range(5):
@@ -40,6 +40,19 @@ def test_a_decode_step_needs_no_more_memory_with_a_larger_pool(operations):
     assert large_pool > 100 * 2**20 > 100 * small_pool
     # One copy of one layer's pool would be 64 MiB.
     assert large_extra < small_extra + 2**20
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v4"])
+def test_other_kinds_of_state_are_written_in_place_too(name):
+    engine = decoding_engine("fused" if ON_GPU else "numpy", 2**22, name)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    for _ in range(8):
+        engine.advance()
+    smallest_pool = min(
+        each.capacity * each.group.page_bytes for each in engine.scheduler.cache.pages.shelves
+    )
+    assert mx.get_peak_memory() - before < smallest_pool / 2
 
 
 @real_operations

@@ -27,5 +27,9 @@ def copy_checkpoint(name, to, **config):
     return to
 
 
+def published_config(name):
+    return json.loads((PUBLISHED / "configs" / f"{name}.json").read_text())
+
+
 def change_json(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))

@@ -52,5 +52,6 @@ def _as_exponents(name: str, scales: mx.array) -> mx.array:
 
 
 def _for_each_group(shape: tuple[int, ...], scales: mx.array) -> mx.array:
-    repeated = mx.repeat(mx.repeat(scales, _BLOCK, axis=0), _BLOCK // _GROUP, axis=1)
-    return repeated[: shape[0], : shape[1] // _GROUP]
+    # Not `mx.repeat`, which may leave a stride of 0 that CUDA's quantized products refuse.
+    rows, columns = mx.arange(shape[0]), mx.arange(0, shape[1], _GROUP)
+    return scales[rows[:, None] // _BLOCK, columns // _BLOCK]
