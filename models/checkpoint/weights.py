@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import cast
@@ -40,10 +41,14 @@ class Weights:
         self._tensors = tensors
         self._through_numpy = through_numpy
         self._spellings: dict[str, str] = {}  # The checkpoint's own names, for errors.
-        self.dtype = mx.float32 if through_numpy else _main_float_type(tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    @cached_property
+    def dtype(self) -> mx.Dtype:
+        """Settled when the first tensor is taken, so that those skipped before have no say."""
+        return mx.float32 if self._through_numpy else _main_float_type(self._tensors)
 
     @property
     def dtype_name(self) -> str:
@@ -75,12 +80,12 @@ class Weights:
 
     def floats(self, name: str, shape: Shape, dtype: mx.Dtype | None = None) -> mx.array:
         """Lazy, to be worked on and then given to `hold`."""
-        tensor = self._shaped(name, shape)
+        dtype, tensor = dtype or self.dtype, self._shaped(name, shape)
         if tensor.dtype not in _FLOAT_TYPES:
             raise CheckpointError(
                 f"{self._spelt(name)} has type {tensor.dtype}, not a float of 16 or 32 bits"
             )
-        return tensor.astype(dtype or self.dtype)
+        return tensor.astype(dtype)
 
     def hold(self, array: mx.array) -> mx.array:
         """Make `array` a part of the model."""

@@ -231,8 +231,9 @@ def test_padding_rows_write_nothing(name):
         assert_close(padded, alone, "float32")
 
 
-def test_the_load_check_passes_sound_kernels():
-    model = load_model(folder_of("qwen3"))
+@pytest.mark.parametrize("name", ["qwen3", "gemma4-quantized"])
+def test_the_load_check_passes_sound_kernels(name):
+    model = load_model(folder_of(name))
     check_kernels(model, kernels(), compiled=ON_GPU)
     assert device.choose_forward(model, DEVICE).warning is None
 

@@ -138,6 +138,20 @@ def test_a_converted_checkpoint_that_kept_its_draft_head_is_not_shifted_again():
     assert kept.norm.weight.tolist() == raw.norm.weight.tolist() == (stored + 1).tolist()
 
 
+def test_a_skipped_tower_does_not_choose_the_type():
+    tower = {"vision_tower.weight": mx.zeros(10**7, mx.float16)}
+    model = loaded_after("gemma4-quantized", lambda tensors: tensors.update(tower))
+    assert model.states[0].dtype == "float32"
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "mxfp8", "nvfp4"])
+def test_mlxs_float_formats_are_told_apart_by_their_shapes(mode):
+    packed, scales = mx.quantize(mx.random.normal((8, 64)), mode=mode)
+    matrix = Weights({"m.weight": packed, "m.scales": scales}).matrix("m", 8, 64)
+    expected = mx.dequantize(packed, scales, mode=mode, dtype=mx.float32)
+    np.testing.assert_allclose(matrix(mx.eye(64)).T, expected, atol=1e-6)
+
+
 def test_each_fp8_block_keeps_its_own_scale():
     exponents = mx.array([[120, 121, 122], [123, 124, 125]], mx.uint8)
     ones = mx.full((200, 320), 0x38, mx.uint8)  # 1.0 in e4m3.
