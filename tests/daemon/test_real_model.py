@@ -35,7 +35,7 @@ def test_a_tool_loop_through_the_vendors_sdk(daemon, protocol):
     conversation = protocol(daemon, [WEATHER]).say(QUESTION)
     first = conversation.reply(must_call="get_weather", max_tokens=48)
     assert first.said == ("", "", [("get_weather", {"city": "Paris"})])
-    second = conversation.report(first, FORECAST).reply(max_tokens=32)
+    second = conversation.report(first, FORECAST).reply(max_tokens=16)
     assert "snow" in second.text
     assert second.cached_tokens >= 0.95 * first.prompt_tokens
 

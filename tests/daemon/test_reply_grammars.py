@@ -3,11 +3,14 @@
 import json
 import random
 import re
+from contextlib import nullcontext, suppress
 from functools import cache
 
 import jsonschema
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from support.replies import NOTE, expecting, parse, vocabulary
 from treadle.daemon.errors import RequestError
@@ -205,6 +208,37 @@ def test_only_a_strict_tool_is_refused_for_a_keyword(name, keyword, node):
     assert reply_grammar(
         Demands(expectation=expecting(name, [Tool(function)]), must_call=True), tokenizer
     )
+
+
+KEYWORDS = st.sampled_from(
+    [
+        *("type", "properties", "required", "items", "enum", "const", "anyOf", "oneOf", "allOf"),
+        *("$ref", "pattern", "format", "minLength", "maxItems", "minItems", "a"),
+        "additionalProperties",
+    ]
+)
+WORDS = st.sampled_from(["string", "object", "array", "integer", "#", "#/a", "(", "/", "\\", ""])
+NONSENSE = st.recursive(
+    st.none() | st.booleans() | st.integers(-1, 3) | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYWORDS, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen-xml", "gemma4"])
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.dictionaries(KEYWORDS, NONSENSE, max_size=3), st.booleans())
+def test_a_nonsensical_schema_is_at_worst_refused_and_only_if_strict(name, node, strict):
+    written = {
+        "qwen": '<tool_call>{"name": "f", "arguments": {"a": [{"a": 1}]}}',
+        "qwen-xml": '<function=f><parameter=a>[{"a": 1}]</parameter></function>',
+        "gemma4": "<|tool_call>call:f{a:[{a:1}]}",
+    }
+    for parameters in (node, {"properties": {"a": node}}):
+        expectation = expecting(name, [Tool({"name": "f", "parameters": parameters}, strict)])
+        assert [tool for tool, _ in parse(expectation, [written[name]])] == ["f"]
+        with suppress(RequestError) if strict else nullcontext():
+            reply_grammar(Demands(expectation=expectation, must_call=True), vocabulary("tokens")[1])
 
 
 def test_a_request_that_demands_nothing_has_no_grammar():

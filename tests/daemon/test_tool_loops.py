@@ -1,10 +1,14 @@
 """What the three protocols have in common, with a scripted model."""
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
+import anthropic
+import openai
 import psutil
 import pytest
 
+from support.daemons import eventually
 from support.protocols import PROTOCOLS, events
 from support.replies import NOTE
 from support.scripted import call, script
@@ -144,3 +148,27 @@ def test_real_events_come_while_a_request_waits(actor, path, field, beat):
     finally:
         worker.resume()
     assert beats >= 3
+
+
+@every_protocol
+def test_a_failure_in_mid_stream_reaches_the_sdk(actor, protocol):
+    conversation, slow = (
+        protocol(actor, [NOTE.function]).say(script("~" * 399)),
+        actor.home / "slow",
+    )
+
+    def cancel():
+        (running,) = eventually(lambda: actor.control.get("/requests").json()["requests"])
+        actor.control.delete(f"/requests/{running['id']}").raise_for_status()
+
+    slow.touch()
+    try:
+        with ThreadPoolExecutor() as threads:
+            cancelled = threads.submit(cancel)
+            with pytest.raises(
+                (openai.APIError, anthropic.APIError, RuntimeError), match="owner cancelled this"
+            ):
+                conversation.reply()
+            cancelled.result()
+    finally:
+        slow.unlink()

@@ -167,6 +167,14 @@ def test_the_format_can_be_overridden_where_the_template_shows_tools(folder):
         read_profile(folder, "harmony")
 
 
+def test_deepseek_v4_needs_no_template_of_its_own(tmp_path):
+    folder = copy_checkpoint("deepseek_v4", tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    profile = read_profile(folder)
+    assert profile.tool_format == "dsml"
+    assert rendered(profile, MESSAGES[:2]).endswith("Note: oats<\uff5cAssistant\uff5c></think>")
+
+
 def test_a_template_named_for_tools_is_used_with_them(tmp_path):
     folder = copy_checkpoint("llama", tmp_path / "model")
     (folder / "additional_chat_templates").mkdir()

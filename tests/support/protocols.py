@@ -102,6 +102,8 @@ class Responses(Conversation):
                 whole = list(stream)[-1].response
         else:
             whole = responses.create(**fields)
+        if whole.error:
+            raise RuntimeError(whole.error.message)
         items = [item.model_dump(exclude_none=True, warnings=False) for item in whole.output]
         self.history += items
         return Turn(

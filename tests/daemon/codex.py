@@ -1,15 +1,14 @@
-"""The real Codex CLI, if it is on the PATH, with a scripted model: `npm install @openai/codex`."""
+"""The real Codex CLI with a scripted model. It takes minutes, so it runs only when named.
+
+Put `codex` on the PATH (`npm install @openai/codex`), then: pytest tests/daemon/codex.py
+"""
 
 import json
 import os
-import shutil
 import subprocess
-
-import pytest
 
 from support.scripted import call, script
 
-pytestmark = pytest.mark.skipif(not shutil.which("codex"), reason="needs Codex CLI")
 CONFIG = """\
 model_provider = "treadle"
 check_for_update_on_startup = false
@@ -45,7 +44,6 @@ def codex(actor, folder, model, *replies):
     assert done.returncode == 0, done.stdout + done.stderr
     events = [json.loads(line) for line in done.stdout.splitlines()]
     items = {e["item"]["type"]: e["item"] for e in events if e["type"] == "item.completed"}
-    print(done.stdout, done.stderr)
     return items, events[-1]["usage"]
 
 
