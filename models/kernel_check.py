@@ -19,7 +19,7 @@ from .kernels.library import Kernels
 from .model import Model
 from .ops.fused import FusedOps
 from .ops.interface import LOWEST, Ops
-from .ops.plain import PlainOps
+from .ops.plain import WIDEST_FUSED_EVERYWHERE, PlainOps
 from .ops.tables import build_tables, is_long
 from .plan import Piece
 
@@ -150,6 +150,10 @@ def _noisy_pools(layout: Layout, pages: list[int]) -> Pools:
     pools = Pools(layout)
     for state, pool in pools.arrays.items():
         shape = pages[layout.group_numbers[state]], *pool.shape[1:]
-        pools.arrays[state] = mx.random.normal(shape, key=mx.random.key(state)).astype(pool.dtype)
+        # For wide heads MLX may round scores to 16 bits, and Gemma 4 does not scale them down. So
+        # their keys are as small as its real ones, or that rounding would pass for a fault.
+        size = 1 / 8 if len(shape) == 5 and shape[-1] > WIDEST_FUSED_EVERYWHERE else 1
+        noise = mx.random.normal(shape, key=mx.random.key(state)) * size
+        pools.arrays[state] = noise.astype(pool.dtype)
     evaluate(pools.arrays)
     return pools

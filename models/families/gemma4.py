@@ -77,7 +77,7 @@ class ExpertsBeside:
         self.before = builder.norm(f"{name}.pre_feedforward_layernorm_2")
         self.after_dense = builder.norm(f"{name}.post_feedforward_layernorm_1")
         self.after = builder.norm(f"{name}.post_feedforward_layernorm_2")
-        scales = weights.array(f"{name}.router.per_expert_scale", count)
+        scales = weights.array(f"{name}.router.per_expert_scale", count, dtype=mx.float32)
         self.mlp = SparseMLP(
             router(builder, {f"{name}.router.proj": count}),
             Routing(count, config.top_k_experts, scales=scales),

@@ -47,6 +47,7 @@ class Attention:
             {f"{name}.o_proj": width}, queries * size, bias=style.output_bias
         )
         rows = PagedRows((2, kv, size), weights.dtype_name, style.window)
+        sinks = weights.array(f"{name}.sinks", queries, dtype=mx.float32) if style.sinks else None
         self.heads = Heads(
             state=builder.declare(rows if style.borrows is None else Alias(style.borrows)),
             queries=queries,
@@ -58,7 +59,7 @@ class Attention:
             key_norm=builder.norm(f"{name}.k_norm", size) if style.qk_norm and stores else None,
             norms_values=style.value_norm,
             projections=len(own),
-            sinks=weights.array(f"{name}.sinks", queries) if style.sinks else None,
+            sinks=sinks,
         )
 
     def __call__(self, x: mx.array, ops: Ops) -> mx.array:

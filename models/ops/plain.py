@@ -25,7 +25,7 @@ from .interface import (
     Routing,
 )
 
-_WIDEST_FUSED_EVERYWHERE = 128
+WIDEST_FUSED_EVERYWHERE = 128
 
 
 class PlainOps:
@@ -102,7 +102,7 @@ class PlainOps:
                 None if group.window is None else from_numpy(visibility(piece, group)),
                 scale=heads.scale,
                 sinks=heads.sinks,
-                is_fused=heads.size <= _WIDEST_FUSED_EVERYWHERE,
+                is_fused=heads.size <= WIDEST_FUSED_EVERYWHERE,
             )
             outputs.append(output)
         return mx.concatenate(outputs)

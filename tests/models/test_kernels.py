@@ -68,7 +68,7 @@ def test_add_norm_and_activate(width, dtype):
     ("routing", "shared"),
     [
         (Routing(512, 10), True),
-        (Routing(128, 8, scales=mx.arange(128).astype(mx.bfloat16)), False),
+        (Routing(128, 8, scales=mx.arange(128.0)), False),
         (Routing(60, 4, renormalizes=False), False),
     ],
 )
@@ -126,7 +126,7 @@ def check_attention(extents, queries, kv, size, dtype, library, padding=0, **sty
         rope=Rope(rotated, size, 32768, 1e4) if style.get("rotated", 1) else None,
         query_norm=norms[0] if style.get("normed") else None,
         key_norm=norms[1] if style.get("normed") else None,
-        sinks=noise((queries,), dtype) + 2 if style.get("sinks") else None,
+        sinks=noise((queries,), dtype).astype(mx.float32) + 2 if style.get("sinks") else None,
         **style.get("heads", {}),
     )
     rows = sum(length for _, length in extents)
@@ -194,6 +194,10 @@ def test_wide_heads_take_a_long_piece_a_few_rows_at_a_time(monkeypatch):
 
 SMALL = {"vocab_size": 64, "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
 REAL_HEADS = {
+    "unscaled": SMALL
+    | {"model_type": "gemma4_text", "num_hidden_layers": 4, "num_kv_shared_layers": 2}
+    | {"sliding_window_pattern": 2, "num_key_value_heads": 1, "attention_k_eq_v": True}
+    | {"intermediate_size": 64, "hidden_size_per_layer_input": 0},
     "delta": SMALL
     | {"model_type": "qwen3_5_text", "linear_num_key_heads": 1, "linear_num_value_heads": 2},
     "latent": SMALL
@@ -204,7 +208,7 @@ REAL_HEADS = {
 
 
 @pytest.mark.parametrize("kind", REAL_HEADS)
-def test_recurrent_and_compressed_layers_in_real_head_shapes(kind):
+def test_the_load_check_passes_real_head_shapes_in_bfloat16(kind):
     # On the CPU, MLX gathers bfloat16 products only from quantized experts.
     storage = {} if ON_GPU else {"quantization": {"bits": 8, "group_size": 32}}
     check_kernels(random_model(REAL_HEADS[kind] | storage), kernels(), compiled=ON_GPU)
@@ -231,9 +235,8 @@ def test_padding_rows_write_nothing(name):
         assert_close(padded, alone, "float32")
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma4-quantized"])
-def test_the_load_check_passes_sound_kernels(name):
-    model = load_model(folder_of(name))
+def test_the_load_check_passes_sound_kernels():
+    model = load_model(folder_of("qwen3"))
     check_kernels(model, kernels(), compiled=ON_GPU)
     assert device.choose_forward(model, DEVICE).warning is None
 
