@@ -4,11 +4,14 @@
   the oldest goes first instead, so that long prompts are not starved.
 - Pages are taken as tokens are computed. When none is left, a sequence preempts those that rank
   below it, so the first in rank always gets on.
+- What does not fit waits while smaller work goes by. Once overtaken often enough it is overdue,
+  and preempts later arrivals as soon as that makes it fit.
 - One step may be planned while another runs, if that one only decodes. A sequence that ends or is
   preempted meanwhile has lost its lease, and its results are dropped.
 - A sequence with a grammar waits apart until that is compiled.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,7 +19,7 @@ from itertools import count
 
 from ..cache.chain import root_digest
 from ..cache.history import History
-from ..cache.index import Lease, PrefixCache
+from ..cache.index import NO_PAGE, Lease, PrefixCache
 from ..models.grammar import Grammars
 from ..models.plan import Masks, Outcome, Plan
 from .jobs import Output, Submit
@@ -28,7 +31,7 @@ from .sequence import Sequence
 _REWRITTEN_TAIL = 8
 _OLDEST_FIRST_EVERY = 4
 _MOST_OVERTAKES = 16
-# Every scored row has logits over the whole vocabulary.
+# In one step. Every scored row has logits over the whole vocabulary.
 _MOST_SCORED_ROWS = 256
 
 
@@ -183,7 +186,7 @@ class Scheduler:
 
     def _choose_prefills(self) -> None:
         budget = self._pacer.prefill_budget(streaming=bool(self._chosen))
-        tokens_left = self._limits.prefill_tokens
+        tokens_left, scored_left = self._limits.prefill_tokens, _MOST_SCORED_ROWS
         may_admit, self._may_admit = self._may_admit or not self._running, False
         prefilling: list[Sequence] = []
         for sequence in self._prefill_order(
@@ -192,7 +195,8 @@ class Scheduler:
             if prefilling and (budget < 1 or tokens_left < 1):
                 self._may_admit |= may_admit
                 break
-            if self._follows_any(sequence, prefilling):
+            must_wait = sequence.is_scoring and scored_left < 1
+            if must_wait or self._follows_any(sequence, prefilling):
                 self._may_admit |= may_admit
                 continue
             lease = sequence.lease or (self._admit(sequence) if may_admit else None)
@@ -201,10 +205,13 @@ class Scheduler:
             self.cache.skip_ahead(lease, sequence.reusable)
             start = lease.reserved
             affordable = min(tokens_left, max(1, tokens_within(budget, start)))
+            if sequence.is_scoring:
+                affordable = min(affordable, scored_left)
             if taken := self._reserve(sequence, self._chunk(sequence, lease, affordable)):
                 prefilling.append(sequence)
                 budget -= work(start, taken)
                 tokens_left -= taken
+                scored_left -= taken * sequence.is_scoring
         self._prefill_steps += bool(prefilling)
 
     def _prefill_order(self, sequences: Iterable[Sequence]) -> list[Sequence]:
@@ -236,8 +243,6 @@ class Scheduler:
     def _chunk(self, sequence: Sequence, lease: Lease, affordable: int) -> int:
         """How many tokens to take. A chunk ends on a boundary if it can, for others to reuse."""
         layout, start = self.cache.layout, lease.reserved
-        if sequence.is_scoring:
-            affordable = min(affordable, _MOST_SCORED_ROWS)
         if layout.needs_checkpoints:
             affordable = min(affordable, self.cache.next_shareable(lease) - start)
         if affordable >= sequence.gap:
@@ -247,20 +252,13 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> Lease | None:
         """Open a lease if all that the sequence knows will fit beside those running."""
-        priority = sequence.request.priority
-        while not self._has_room_for(sequence):
-            victim = max(self._running, key=lambda each: each.rank)
-            if victim.request.priority <= priority:
-                self._overtakes.setdefault(sequence, 0)
-                return None
-            self._preempt(victim)
-        ahead = [each for each in self._overtakes if each.rank < sequence.rank]
-        if any(self._is_overdue(each) or each.request.priority < priority for each in ahead):
+        if not self._make_room_for(sequence):
+            self._overtakes.setdefault(sequence, 0)
             return None
-        for each in ahead:
-            self._overtakes[each] += 1
         self._overtakes.pop(sequence, None)
-        self._may_admit = True  # It may have been what held others back.
+        for each in self._overtakes:
+            self._overtakes[each] += each.rank < sequence.rank
+        self._may_admit = True  # Somebody may be overdue now.
         if sequence.queued_seconds is None:
             sequence.queued_seconds = self._clock() - sequence.arrived_at
             sequence.miss = self._history.explain_miss(sequence.chain, sequence.reusable)
@@ -271,23 +269,41 @@ class Scheduler:
     def _is_overdue(self, sequence: Sequence) -> bool:
         return self._overtakes.get(sequence, 0) >= _MOST_OVERTAKES
 
-    def _has_room_for(self, sequence: Sequence) -> bool:
-        if not self._running:
+    def _make_room_for(self, sequence: Sequence) -> bool:
+        """Preempt lower priorities, and later arrivals for one overdue, but only if that helps."""
+        if self._fits_beside(sequence, self._running):
             return True
-        if len(self._running) >= self._limits.running:
+        bar = sequence.rank if self._is_overdue(sequence) else (sequence.request.priority, math.inf)
+        staying = {each: lease for each, lease in self._running.items() if each.rank < bar}
+        if len(staying) == len(self._running) or not self._fits_beside(sequence, staying):
+            return False
+        while len(self._running) > len(staying) and not self._fits_beside(sequence, self._running):
+            self._preempt(max(self._running, key=lambda each: each.rank))
+        return True
+
+    def _fits_beside(self, sequence: Sequence, others: dict[Sequence, Lease]) -> bool:
+        if not others:
+            return True
+        if len(others) >= self._limits.running:
             return False
         cache = self.cache
         sequence.expected_hit = cache.deepest_hit(sequence.chain, sequence.reusable)
         # A page of headroom each, or the newcomer would be preempted almost at once.
         headroom = cache.layout.alignment
         promised = sum(
-            cache.bytes_to_reach(lease, each.length + headroom)
-            for each, lease in self._running.items()
+            cache.bytes_to_reach(lease, each.length + headroom) for each, lease in others.items()
         )
         wanted = cache.bytes_to_open(
             sequence.chain, sequence.expected_hit, sequence.length + headroom
         )
-        return cache.pages.held_bytes + promised + wanted <= cache.pages.budget
+        held = cache.pages.held_bytes
+        if others is not self._running:
+            held = sum(
+                len({page for lease in others.values() for page in lease.tables[n]} - {NO_PAGE})
+                * group.page_bytes
+                for n, group in enumerate(cache.layout.groups)
+            )
+        return held + promised + wanted <= cache.pages.budget
 
     def _reserve(self, sequence: Sequence, wanted: int) -> int:
         """Put up to `wanted` tokens of a running sequence into the step; return how many."""

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import threading
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
@@ -34,6 +35,7 @@ from .messages import (
 from .startup import start_engine
 
 _IDLE_SECONDS = 60.0
+_ABANDONED_SECONDS = 3600.0
 
 
 class _Link:
@@ -78,12 +80,15 @@ def _report(engine: Engine, outputs: list[Output]) -> Report:
 
 
 def _wait_for_command(engine: Engine, link: _Link) -> Command:
-    try:
-        return link.commands.get(timeout=_IDLE_SECONDS)
-    except Empty:
+    """The longer the wait, the more memory goes back: first free pages, then cached ones too."""
+    for patience, forgets in ((_IDLE_SECONDS, False), (_ABANDONED_SECONDS, True)):
+        with suppress(Empty):
+            return link.commands.get(timeout=patience)
+        if forgets:
+            engine.scheduler.cache.pages.forget_cold()
         engine.give_back_memory()
         link.send(_report(engine, []))
-        return link.commands.get()
+    return link.commands.get()
 
 
 def _obey(engine: Engine, link: _Link, command: Command) -> None:

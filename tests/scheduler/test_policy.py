@@ -83,6 +83,25 @@ def test_a_prompt_that_needs_all_the_memory_is_not_overtaken_for_ever():
     assert advance_until_finished(engine, 0, keep_small_ones_coming) < 100
 
 
+def test_a_prompt_that_cannot_fit_yet_holds_up_no_short_one():
+    engine, _ = simulated_engine(budget=200 * PAGE_BYTES)
+    engine.scheduler.add(submit(0, text(1000), 400))
+    while not engine.advance():
+        pass
+    engine.scheduler.add(submit(1, text(2400, 1)))
+    for number in range(2, 50):
+        engine.scheduler.add(submit(number, text(10, number)))
+        assert advance_until_finished(engine, number) <= 2
+    assert engine.scheduler.occupancy.preemptions == 0
+    advance_until_finished(engine, 1)
+
+
+def test_a_step_scores_a_bounded_number_of_rows():
+    engine, device = simulated_engine()
+    run(engine, *(submit(n, text(300, n), 0, score_prompt=True) for n in range(16)))
+    assert max(sum(len(piece.targets) for piece in plan.pieces) for plan in device.plans) == 256
+
+
 @every_layout
 def test_requests_that_arrive_together_compute_their_prefix_once(layout):
     engine, _ = simulated_engine(layout)

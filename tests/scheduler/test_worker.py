@@ -1,0 +1,26 @@
+from queue import SimpleQueue
+from types import SimpleNamespace
+
+from support.engines import run
+from support.simulation import simulated_engine
+from treadle.scheduler import worker
+from treadle.scheduler.jobs import Submit
+from treadle.scheduler.messages import Cancel
+
+
+def test_an_idle_worker_gives_back_free_pages_and_later_cached_ones(monkeypatch):
+    monkeypatch.setattr(worker, "_IDLE_SECONDS", 0.001)
+    monkeypatch.setattr(worker, "_ABANDONED_SECONDS", 0.001)
+    engine, device = simulated_engine()
+    run(engine, Submit(id=0, prompt=[1] * 50, max_tokens=1))
+    commands, pages = SimpleQueue(), [len(device.pools[0])]
+
+    def send(report):
+        pages.append(len(device.pools[0]))
+        if not report.occupancy.kv_bytes_allocated:
+            commands.put(Cancel(0))
+
+    link = SimpleNamespace(commands=commands, send=send)
+    assert worker._wait_for_command(engine, link) == Cancel(0)
+    assert pages[0] > 100
+    assert pages[1:] == [3, 0]
