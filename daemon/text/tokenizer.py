@@ -3,15 +3,17 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, cast
 
+import msgspec
 import tokenizers
 
-from ...models.checkpoint.folder import CheckpointError
+from ...models.checkpoint.folder import CheckpointError, parse, read_json
+from ..errors import RequestError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies spell visible Latin-1 bytes as themselves, and the rest from U+0100 on.
@@ -19,6 +21,18 @@ _VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + number): byte for number, byte in enumerate(sorted({*range(256)} - _VISIBLE))
 }
+
+
+class _DeclaredToken(msgspec.Struct):
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+
+
+class _Config(msgspec.Struct):
+    added_tokens_decoder: dict[str, _DeclaredToken] = {}
 
 
 class Tokenizer:
@@ -30,6 +44,7 @@ class Tokenizer:
         self._special: dict[int, Any] = {n: token for n, token in added.items() if token.special}
         self._special_ids = {token.content: number for number, token in self._special.items()}
         self._special_pattern = _any_of(self._special_ids)
+        self._opener_pattern = _openers_of(self._special_ids)
         # llguidance matches these by id alone: the special tokens, and added ones in <brackets>.
         self._control_ids = self._special_ids | {
             text: number for number, text in self._added.items() if text[:1] + text[-1:] == "<>"
@@ -42,7 +57,7 @@ class Tokenizer:
         self.adds_leading_space = bool(steps & {"Strip", "Metaspace"})
         self._bytes: dict[int, bytes] = {}
         # Digits pass unchanged through whatever a template does to a string.
-        self._nonce = str(secrets.randbelow(9 * 10**29) + 10**29)
+        self._nonce = str(secrets.randbelow(9 * 10**19) + 10**19)
 
     def token_ids(self, texts: Iterable[str]) -> frozenset[int]:
         """Of those of `texts` that are tokens."""
@@ -82,13 +97,15 @@ class Tokenizer:
 
     def encode_rendered(self, render: Callable[[Any], str], data: object) -> list[int]:
         """Encode `render(data)`. Special tokens that `data` spells stay text; `render`'s count."""
-        text = render(self._disguise(data))
-        if self._nonce not in text:
+        # Text, one of `render`'s special tokens, text, and so on.
+        parts = self._special_pattern.split(render(self._disguise(data)))
+        hidden = re.compile(rf"{self._nonce}(\d{{7}})")
+        parts[::2] = [hidden.sub(lambda match: chr(int(match[1])), part) for part in parts[::2]]
+        if self._special_pattern.split(text := "".join(parts)) == parts:
             return self.encode_markup(text)
         literal, real_ids = self._literal_tokenizer
-        text = self._special_pattern.sub(lambda m: self._stand_in(self._special_ids[m[0]]), text)
-        disguised = rf"{self._nonce}(\d{{9}})"
-        text = re.sub(disguised, lambda match: self._special[int(match[1])].content, text)
+        parts[1::2] = [self._stand_in(self._special_ids[part]) for part in parts[1::2]]
+        text = "".join(parts)
         tokens = _encode(literal, text, add_special_tokens=False)
         return [real_ids.get(token, token) for token in tokens]
 
@@ -116,9 +133,7 @@ class Tokenizer:
 
     def _disguise(self, data: object) -> object:
         if isinstance(data, str):
-            return self._special_pattern.sub(
-                lambda match: f"{self._nonce}{self._special_ids[match[0]]:09}", data
-            )
+            return self._opener_pattern.sub(lambda match: f"{self._nonce}{ord(match[0]):07}", data)
         if isinstance(data, list):
             return [self._disguise(item) for item in cast(list[object], data)]
         if isinstance(data, dict):
@@ -156,7 +171,23 @@ class Tokenizer:
             raise CheckpointError(f"cannot read {self._path}: {error}") from None
         inner.no_truncation()
         inner.no_padding()
+        self._add_declared_tokens(inner)
         return inner
+
+    def _add_declared_tokens(self, inner: Any) -> None:
+        """Some fine-tunes list their new tokens in tokenizer_config.json alone."""
+        path = self._path.with_name("tokenizer_config.json")
+        declared = parse(read_json(path, required=False), _Config, path.name).added_tokens_decoder
+        known = inner.get_added_tokens_decoder()
+        for number, token in sorted(
+            (int(key), declared[key]) for key in declared if key.isdecimal()
+        ):
+            if number in known:
+                continue
+            if (found := inner.token_to_id(token.content)) is None:
+                found = inner.get_vocab_size()
+            if found == number:  # The library chooses the id, so no other can be honoured.
+                inner.add_tokens([tokenizers.AddedToken(**msgspec.structs.asdict(token))])
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -164,6 +195,23 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
+def _openers_of(specials: Collection[str]) -> re.Pattern[str]:
+    """Matches the first character of a special token, or of what a template could edit into one.
+
+    Tags such as </think> are spared, since templates look for them in messages.
+    """
+    loose = {"<": r"<(?!/?\w+>)", "[": r"\["}
+    firsts = {special[0] for special in specials}
+    exact = f"(?={_any_of(specials).pattern})."
+    return re.compile("|".join([*(loose[first] for first in firsts & loose.keys()), exact]), re.S)
+
+
 def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool) -> list[int]:
     # The batch form releases the GIL; `encode` would freeze the event loop even from a thread.
-    return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    try:
+        return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    except BaseException as error:
+        # The library panics when its regular expressions give up, as on megabytes of spaces.
+        if type(error).__name__ != "PanicException":
+            raise
+        raise RequestError(f"the model's tokenizer cannot read this prompt: {error}") from None

@@ -52,6 +52,8 @@ def assert_refused(response, param, status=400):
         ({"tools": [{"type": "function"}]}, "tools[0].function"),
         ({"reasoning_effort": "heroic"}, "reasoning_effort"),
         ({"min_tokens": 5}, "min_tokens"),
+        ({"add_special_tokens": True}, "add_special_tokens"),
+        ({"enable_thinking": False}, "enable_thinking"),
         ({"echo": True}, "echo"),
     ],
 )
@@ -82,11 +84,17 @@ def test_a_bad_completion_is_refused(daemon, fields, param):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"a": ' + b"[" * 10**5],
-    ids=["empty", "cut", "list", "bytes", "surrogate", "deep"],
+    [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"a": ' + b"[" * 10**5],
+    ids=["empty", "cut", "list", "bytes", "deep"],
 )
 def test_a_body_that_is_not_a_json_object(daemon, body):
     assert_refused(daemon.http.post("/v1/completions", content=body), None)
+
+
+def test_half_an_emoji_becomes_a_replacement_character(daemon):
+    body = rb'{"prompt": "\ud83d \ud83e\udda6 \\ud83d \uDC00", "echo": true, "max_tokens": 0}'
+    reply = daemon.http.post("/v1/completions", content=body).json()
+    assert reply["choices"][0]["text"] == "\ufffd 🦦 \\ud83d \ufffd"
 
 
 def test_harmless_values_of_unhonoured_parameters_pass(daemon):

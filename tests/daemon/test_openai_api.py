@@ -64,6 +64,14 @@ def test_echo_and_offsets_agree_streamed_or_not(daemon):
         assert whole.text.startswith(token, offset)
 
 
+def test_echo_spells_special_tokens(daemon, library_tokenizer):
+    text = "<|im_start|>the canal<|im_end|>a"
+    for prompt in (text, library_tokenizer.encode(text).ids):
+        (choice,) = daemon.complete(prompt, echo=True, logprobs=0, max_tokens=0).choices
+        assert choice.text == text
+        assert choice.logprobs.text_offset == [a for a, _ in library_tokenizer.encode(text).offsets]
+
+
 def test_several_prompts_with_several_choices(daemon):
     options = {"temperature": 0, "max_tokens": 5, "extra_body": IDS}
     both = daemon.complete(["one", "two"], n=2, **options)

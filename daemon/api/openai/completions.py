@@ -13,6 +13,7 @@ from ...serving.model import LoadedModel
 from ...text.grammar.reply import shape_grammar
 from ...text.infill import Infill
 from ...text.streaming import Detokenizer
+from ...text.tokenizer import Tokenizer
 from ...web.body import convert
 from ..controls import Count
 from .options import MOST_CHOICES, Options, TopCount
@@ -107,10 +108,10 @@ class CompletionDialogue(OpenAIDialogue):
         text = "".join(delta.text for delta in deltas)
         scored = [(delta.token, delta.score) for delta in deltas if delta.token is not None]
         if choice.index not in self._cursors:
-            detokenizer = Detokenizer(self.tokenizer, starts_text=self._echoes is not None)
-            self._cursors[choice.index] = _Cursor(detokenizer)
-            if self._echoes:
-                text = self._echo(self._echoes[choice.index // self._copies]) + text
+            echo = self._echo(choice)
+            self._cursors[choice.index] = _Cursor(self.tokenizer, echo)
+            if echo is not None:
+                text = echo + text
                 scored[:0] = zip(choice.prompt, [None, *choice.prompt_scores], strict=False)
         if not self._wants_logprobs:
             return {"text": text, "logprobs": None}
@@ -123,11 +124,9 @@ class CompletionDialogue(OpenAIDialogue):
         }
         return {"text": text, "logprobs": logprobs}
 
-    def _echo(self, prompt: str | list[int]) -> str:
-        if isinstance(prompt, str):
-            return prompt
-        detokenizer = Detokenizer(self.tokenizer, starts_text=True)
-        return "".join(map(detokenizer.add, prompt)) + detokenizer.flush()
+    def _echo(self, choice: Choice) -> str | None:
+        prompt = self._echoes[choice.index // self._copies] if self._echoes else None
+        return self.tokenizer.decode(prompt) if isinstance(prompt, list) else prompt
 
     def _top(self, token: int, score: Score) -> dict[str, float]:
         """The likeliest tokens and the chosen one."""
@@ -143,12 +142,16 @@ class CompletionDialogue(OpenAIDialogue):
 
 
 class _Cursor:
-    def __init__(self, detokenizer: Detokenizer) -> None:
-        self._detokenizer = detokenizer
+    def __init__(self, tokenizer: Tokenizer, echo: str | None) -> None:
+        self._tokenizer, self._echo = tokenizer, echo or ""
+        self._detokenizer = Detokenizer(tokenizer, starts_text=echo is not None)
         self._offset = 0
 
     def pass_over(self, token: int) -> int:
         """The offset of the character that `token` starts or continues."""
-        offset = self._offset
-        self._offset += len(self._detokenizer.add(token))
+        offset, text = self._offset, self._detokenizer.add(token)
+        if self._tokenizer.is_special(token):  # It takes room only where the echo spells it.
+            spelling = self._tokenizer.token_bytes(token).decode()
+            text = spelling if self._echo.startswith(spelling, offset) else ""
+        self._offset += len(text)
         return offset

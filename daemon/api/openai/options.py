@@ -25,6 +25,8 @@ _NOT_HONOURED: Unhonoured = {
     "chat_template": (),
     "continue_final_message": (False,),
     "documents": ([],),
+    "dry_multiplier": (0,),
+    "enable_thinking": (),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "grammar": ("",),
@@ -39,15 +41,22 @@ _NOT_HONOURED: Unhonoured = {
     "repeat_penalty": (1,),
     "skip_special_tokens": (True,),
     "stop_token_ids": ([],),
+    "top_a": (0,),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "web_search_options": (),
+    "xtc_probability": (0,),
 }
-UNHONOURED_IN_CHATS = _NOT_HONOURED | {"echo": (False,), "suffix": ("",)}
+UNHONOURED_IN_CHATS = _NOT_HONOURED | {
+    "add_special_tokens": (False,),
+    "echo": (False,),
+    "suffix": ("",),
+}
 UNHONOURED_IN_COMPLETIONS: Unhonoured = {
     **_NOT_HONOURED,
+    "add_special_tokens": (True,),
     "reasoning_effort": (),
     "thinking_token_budget": (),
     "tool_choice": ("none", "auto"),
