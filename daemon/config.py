@@ -14,7 +14,7 @@ import msgspec
 import tomlkit
 
 from .errors import UserError
-from .settings import ModelSettings, Settings, Size, is_loopback
+from .settings import ModelSettings, Settings, Size, is_loopback, normal_name
 from .sizes import parse_size
 
 Table = dict[str, Any]
@@ -88,7 +88,23 @@ class Config:
             table = tomllib.loads(text)
         except tomllib.TOMLDecodeError as error:
             raise UserError(f"{self.path}: {error}{_syntax_hint(text, error)}") from None
-        return Settings(**_checked_table(table, _TYPES, f"{self.path}: ") | self._overrides)
+        settings = Settings(**_checked_table(table, _TYPES, f"{self.path}: ") | self._overrides)
+        _unify_spellings(settings, f"{self.path}: ")
+        return settings
+
+
+def _unify_spellings(settings: Settings, where: str) -> None:
+    """A folder is one model, under the first of its spellings. The others become its aliases."""
+    first: dict[str, str] = {}
+    ids = {name: first.setdefault(normal_name(name), name) for name in settings.named}
+    tables: dict[str, ModelSettings] = {}
+    for name, own in settings.model.items():
+        if ids[name] in tables:
+            raise UserError(f'{where}model."{name}" is a second table for that folder; merge them')
+        tables[ids[name]] = own
+    settings.models, settings.model = [ids[name] for name in settings.models], tables
+    others = {name: model for name, model in ids.items() if name != model}
+    settings.aliases = others | {alias: ids[name] for alias, name in settings.aliases.items()}
 
 
 def _suggestion(word: str, choices: Iterable[str]) -> str:

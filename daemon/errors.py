@@ -13,3 +13,7 @@ class RequestError(Exception):
     ) -> None:
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
+
+
+def internal_error(request: str) -> RequestError:
+    return RequestError(f"internal error; the log has it under {request}", status=500)

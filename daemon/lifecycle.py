@@ -26,6 +26,7 @@ from .web.listeners import listen_on_path, listen_on_port, serve_on
 _OPEN_FILES = 10240
 # Hypercorn cannot cancel a write to a reader that has stalled.
 _EXIT_DEADLINE_SECONDS = 4.0
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _log = structlog.get_logger()
 
 
@@ -36,8 +37,8 @@ def run_daemon(flags: Table, *, as_service: bool) -> None:
     try:
         config = Config(paths.config, flags)
         with (
+            listen_on_path(paths.socket) as control,  # First, as it can tell who has the port.
             listen_on_port(config.settings.host, config.settings.port) as port,
-            listen_on_path(paths.socket) as control,
         ):
             start_logging(paths.log, config.settings, echo=not as_service)
             if failure := trio.run(_Daemon(config, paths, not as_service).run, port, control):
@@ -93,7 +94,10 @@ class _Daemon:
             await registry.drain()
             scope.cancel()
 
-        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        # The receiver puts these back, so that a late signal cannot break into the shutdown.
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        with trio.open_signal_receiver(*_STOP_SIGNALS) as signals:
             name = signal.Signals(await anext(signals)).name
             _log.info("stopping", signal=name, open_requests=len(registry.flights))
             with trio.move_on_after(self._settings.drain_seconds) as draining:

@@ -130,7 +130,7 @@ class Service:
         deadline = time.monotonic() + _ANSWER_SECONDS
         while True:
             if status := _daemon_status():
-                if not status["trouble"]:
+                if status["phase"] == "serving":  # Later trouble is the daemon's to deal with.
                     return None
                 deadline = time.monotonic() + _ANSWER_SECONDS
             for event in log.news():
@@ -154,6 +154,8 @@ class Service:
     def _manager(self, *, changing: bool) -> Manager:
         if changing and self._account and os.geteuid():
             raise UserError("--system needs root; run this again with sudo")
+        if changing and not self._account and os.environ.get("SUDO_USER") and not os.getuid():
+            raise UserError("that would run the service as root; leave out sudo, or add --system")
         return find_manager(system=self._account is not None)
 
     @contextmanager

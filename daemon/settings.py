@@ -1,6 +1,7 @@
 """What the daemon can be told. Each field is a key of config.toml."""
 
 import ipaddress
+import os
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -66,6 +67,12 @@ class Settings(Struct, kw_only=True):
             shared["idle_seconds"] = 0.0  # Whoever named it wants it, and its cache, at hand.
         unset = [key for key, value in asdict(own).items() if value is None]
         return replace(own, **{key: shared.get(key) for key in unset})
+
+
+def normal_name(model: str) -> str:
+    """Equal for two spellings of one folder. It touches no disk, which might not answer."""
+    is_folder = model.startswith(("/", "~", "."))
+    return os.path.normpath(os.path.expanduser(model)) if is_folder else model  # noqa: PTH111
 
 
 def is_loopback(host: str) -> bool:

@@ -10,7 +10,8 @@ from typing import Any
 from .job import Job, Manager, ServiceError, failure, run
 
 LABEL = "local.treadle"
-_NOTHING_TO_BOOT_OUT, _CATCH_ALL, _IN_PROGRESS, _NO_SERVICE, _NO_DOMAIN = 3, 5, 37, 113, 125
+_NOTHING_TO_BOOT_OUT, _NO_SERVICE, _NO_DOMAIN = 3, 113, 125
+_STILL_UNLOADING = (5, 36, 37)  # The catch-all, then macOS's EINPROGRESS and EALREADY.
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 75.0  # Longer than the plist's ExitTimeOut.
 _BOOTSTRAP_SECONDS = 15.0
@@ -65,7 +66,7 @@ class Launchd(Manager):
             if done.returncode == _NO_DOMAIN:
                 raise failure(done, "; log in at the Mac, or install again from here")
             # For some seconds after a bootout, launchd may still be letting go of the label.
-            if done.returncode not in (_CATCH_ALL, _IN_PROGRESS) or time.monotonic() > deadline:
+            if done.returncode not in _STILL_UNLOADING or time.monotonic() > deadline:
                 raise failure(done)
             time.sleep(_POLL_SECONDS)
 
@@ -75,7 +76,7 @@ class Launchd(Manager):
             if not _exists(service):
                 continue
             done = run("launchctl", "bootout", service)
-            if done.returncode not in (0, _NOTHING_TO_BOOT_OUT, _IN_PROGRESS, _NO_SERVICE):
+            if done.returncode not in (0, _NOTHING_TO_BOOT_OUT, _NO_SERVICE, *_STILL_UNLOADING):
                 raise failure(done)
             deadline = time.monotonic() + _STOP_SECONDS
             while _exists(service):  # bootout may return before the job has gone.

@@ -19,7 +19,7 @@ from ..exchange import current_exchange
 from ..serving import hub
 from ..serving.inventory import inspect_model, list_models, pull_model
 from ..serving.registry import Registry
-from ..settings import Name
+from ..settings import ModelSettings, Name, normal_name
 from ..web.app import json_response
 from ..web.body import convert, read_fields
 
@@ -77,7 +77,8 @@ class _Routes:
 
         def change(document: Any) -> None:
             tables = document.setdefault("model", tomlkit.table(is_super_table=True))
-            tables.setdefault(name, {})["pinned"] = order.pinned
+            spellings = (key for key in tables if normal_name(key) == normal_name(name))
+            tables.setdefault(next(spellings, name), {})["pinned"] = order.pinned
 
         if self._settings.of_model(name).pinned != order.pinned:
             self._edit(change)
@@ -114,6 +115,8 @@ class _Routes:
             raise RequestError(f"cannot remove {name}: {error}", param="model") from None
         self._catalog.introduced.pop(name, None)
         _log.info("model removed", model=name, freed_bytes=freed)
+        if settings.model.get(name) == ModelSettings():  # What `unpin` left would keep it listed.
+            self._edit(lambda document: document.get("model", {}).pop(name, None))
         return json_response({"id": name, "freed_bytes": freed})
 
     def _edit(self, change: Callable[[Any], None]) -> None:

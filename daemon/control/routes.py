@@ -47,6 +47,7 @@ class _Routes:
                 "version": self._version,
                 "url": self._url,
                 "started_at": registry.created,
+                "phase": registry.phase,
                 "trouble": registry.trouble,
                 "memory_budget": registry.budget,
                 "reserved_bytes": sum(model["reserved_bytes"] for model in models),

@@ -9,14 +9,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
+import structlog
+
 from ...scheduler.jobs import Output
 from ...scheduler.messages import Cancel, Command
+from ..errors import internal_error
 from .flight import Flight
 from .generation import Choice
 
 _STRIKES_OF_A_SUSPECT = 2
 # More than one, since a resumed sequence's first token comes from prefill, not from decoding.
 _TOKENS_OF_HEADWAY = 16
+_log = structlog.get_logger()
 
 
 @dataclass(eq=False)
@@ -65,7 +69,11 @@ class Dispatcher:
         if not (sequence := self._at_worker.get(output.id)):
             return None
         flight, choice = sequence.flight, sequence.choice
-        flight.generation.deliver(choice, output)
+        try:
+            flight.generation.deliver(choice, output)
+        except Exception as error:  # This task carries every other stream of the model too.
+            _log.error("reading a reply failed", request=flight.id, exc_info=error)
+            flight.generation.fail(internal_error(flight.id))
         if choice.finish:
             self._unfinished[flight].remove(sequence)
             # The worker knows nothing of stop strings.

@@ -67,7 +67,7 @@ def pull(repository: str) -> Generator[Progress]:
         module_for(read_json(folder / "config.json"))
         if "tokenizer.json" not in names:
             raise CheckpointError("its repository has no tokenizer.json")
-        for name in names:
+        for name in names:  # Before the weights, whose presence makes a model count as whole.
             if any(fnmatchcase(name, pattern) for pattern in _SMALL_FILES):
                 fetch(name)
         urls = {
@@ -168,7 +168,7 @@ def _explained() -> Generator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         reason = "there is no such folder, and no such model on Hugging Face"
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
-        reason = "it is not downloaded, and Hugging Face cannot be reached"
+        reason = "it is not downloaded in full, and Hugging Face cannot be reached"
     except errors.EntryNotFoundError:
         reason = "its repository has no config.json"
     except Exception as error:  # The client's transports share no base class.

@@ -6,10 +6,13 @@ from pathlib import Path
 
 from huggingface_hub import constants, errors, scan_cache_dir
 
-from ...models.checkpoint.folder import CheckpointError, read_json, weight_files
+from ...models.checkpoint.folder import CheckpointError, Json, parse, read_json, weight_files
 from ...models.families import module_for
 from ..progress import show_progress
 from .download import STORAGE_PREFIX, pull, storage
+
+# A model loads without these, and then has no chat template, or runs past its end token.
+_SILENTLY_MISSED = {"chat_template.jinja", "generation_config.json", "tokenizer_config.json"}
 
 
 def own_folder(name: str) -> Path | None:
@@ -58,7 +61,8 @@ def cached(repository: str) -> Path | None:
         with suppress(CheckpointError):
             module_for(read_json(folder / "config.json"))
             weight_files(folder)
-            return folder if (folder / "tokenizer.json").exists() else None
+            needed = {"tokenizer.json", *_SILENTLY_MISSED.intersection(_offered(folder))}
+            return folder if all((folder / name).exists() for name in needed) else None
     return None
 
 
@@ -94,6 +98,17 @@ def remove(repository: str) -> int:
     except OSError as error:
         raise CheckpointError(f"cannot delete {error.filename}: {error.strerror}") from None
     return freed
+
+
+def _offered(folder: Path) -> list[str]:
+    """A snapshot's files on the hub, if huggingface_hub has noted them.
+
+    It fetches them in no fixed order, so an interruption can leave any of them out.
+    """
+    with suppress(CheckpointError):
+        listing = read_json(folder.parents[1] / "trees" / f"{folder.name}.json")
+        return list(parse(listing.get("files"), Json))
+    return []
 
 
 def _repositories() -> list[str]:

@@ -33,6 +33,8 @@ def list_models(named: Iterable[str], settings: Settings) -> list[dict[str, Any]
 def pull_model(name: str) -> Iterator[dict[str, Any]]:
     """Progress, and last where the model now is."""
     try:
+        if name.startswith(("/", ".", "~")):
+            raise CheckpointError("a folder needs no download; use `treadle models load`")
         for step in pull(name):
             yield dict(step)
     except CheckpointError as error:

@@ -13,7 +13,6 @@ from ...models.checkpoint.folder import CheckpointError
 from ..errors import RequestError, UserError
 from ..exchange import Exchange, current_exchange
 from ..settings import Settings
-from . import hub
 from .budget import Tenant, admit
 from .catalog import Catalog
 from .changes import Changes
@@ -54,6 +53,10 @@ class Registry:
         return [(model, flight) for model in self.loaded.values() for flight in model.flights]
 
     @property
+    def phase(self) -> str:
+        return "stopping" if self._is_closing else "serving" if self._has_started else "starting"
+
+    @property
     def trouble(self) -> str | None:
         """Why the daemon is not fit to serve. A model that was unloaded on purpose still can."""
         if self._is_closing:
@@ -74,7 +77,7 @@ class Registry:
         checkpoints: list[Checkpoint] = []
         for slot in slots:
             try:
-                await trio.to_thread.run_sync(hub.locate, slot.name, abandon_on_cancel=True)
+                await slot.fetch()
                 checkpoints.append(await slot.examine())
             except CheckpointError as error:
                 raise UserError(str(cannot_serve(slot.name, error))) from None

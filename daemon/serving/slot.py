@@ -1,9 +1,10 @@
 """A model's stay in memory, from the first request for it until its worker is gone."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import structlog
 import trio
@@ -25,6 +26,7 @@ from .supervisor import Supervisor
 # macOS's privacy controls can make a service hang on a folder that a terminal may read.
 _READ_SECONDS = 60.0
 _log = structlog.get_logger()
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -84,19 +86,18 @@ class Slot:
             **(model.status() if model else nothing),
         }
 
+    async def fetch(self) -> None:
+        """Download the model, unless it is on this machine."""
+        if not await _in_time(lambda: hub.find(self.name)):
+            await trio.to_thread.run_sync(hub.locate, self.name, abandon_on_cancel=True)
+
     async def examine(self) -> Checkpoint:
         """Read all that can be read of the model without loading it."""
-        with trio.move_on_after(_READ_SECONDS) as reading:
-            folder, profile = await trio.to_thread.run_sync(self._read, abandon_on_cancel=True)
-            reading.deadline = math.inf
-            needs = await trio.to_thread.run_sync(inspect, folder, abandon_on_cancel=True)
-            if not needs.supported:
-                raise CheckpointError(needs.reason)
-            return Checkpoint(folder, profile, needs)
-        raise CheckpointError(
-            f"its folder did not answer in {_READ_SECONDS:g} s; "
-            "macOS keeps services out of Desktop, Documents, Downloads and external disks"
-        )
+        folder, profile = await _in_time(self._read)
+        needs = await trio.to_thread.run_sync(inspect, folder, abandon_on_cancel=True)
+        if not needs.supported:
+            raise CheckpointError(needs.reason)
+        return Checkpoint(folder, profile, needs)
 
     async def host(self, checkpoint: Checkpoint, kv_budget: int) -> None:
         """Serve until it is time to leave, or until no worker can be kept running."""
@@ -157,6 +158,15 @@ class Slot:
 def cannot_serve(name: str, reason: object) -> RequestError:
     message = f"cannot serve {name}: {reason}"
     return RequestError(message, param="model", status=503, code="model_unavailable")
+
+
+async def _in_time(read: Callable[[], _T]) -> _T:
+    with trio.move_on_after(_READ_SECONDS):
+        return await trio.to_thread.run_sync(read, abandon_on_cancel=True)
+    raise CheckpointError(
+        f"its folder did not answer in {_READ_SECONDS:g} s; "
+        "macOS keeps services out of Desktop, Documents, Downloads and external disks"
+    )
 
 
 def _log_ready(name: str, ready: Ready) -> None:

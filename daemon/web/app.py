@@ -1,5 +1,6 @@
 """A Quart application that answers every failure in JSON and keeps its connections sound."""
 
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -11,7 +12,7 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException
 from werkzeug.routing import BaseConverter
 
-from ..errors import RequestError, UserError
+from ..errors import RequestError, UserError, internal_error
 from ..exchange import current_exchange, new_exchange
 
 _LARGEST_BODY = 32 * 2**20
@@ -63,17 +64,33 @@ def new_app(error_body: Callable[[str, RequestError], object]) -> QuartTrio:
         scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
     ) -> None:
         """Hypercorn cleans up inside the last send, which Quart would cancel as a disconnect."""
+        if scope["type"] == "websocket":
+            await _refuse_websocket(send)
+            return
+        is_answered = False
 
         async def shielded_send(event: ASGISendEvent) -> None:
+            nonlocal is_answered
+            is_answered = True
             is_last = event["type"] == "http.response.body" and not event.get("more_body")
             with trio.CancelScope(shield=is_last):
                 await send(event)
 
-        with new_exchange():
+        with new_exchange() as exchange:
             await inner(scope, receive, shielded_send)
+        if not (is_answered or exchange.has_generated):  # Its client left, as during a long load.
+            seconds = round(time.monotonic() - exchange.started_at, 4)
+            _log.info("request", request=exchange.id, outcome="cancelled", seconds=seconds)
 
     app.asgi_app = finish_responses
     return app
+
+
+async def _refuse_websocket(send: ASGISendCallable) -> None:
+    body = msgspec.json.encode({"error": {"message": "there are no WebSockets here; use HTTP"}})
+    headers = [(b"content-type", b"application/json")]
+    await send({"type": "websocket.http.response.start", "status": 426, "headers": headers})
+    await send({"type": "websocket.http.response.body", "body": body, "more_body": False})
 
 
 def _log_refusal(refusal: RequestError) -> None:
@@ -100,4 +117,4 @@ def _as_request_error(error: Exception) -> RequestError:
         message = f"{error.name}: {request.method} {request.path}"
         return RequestError(message, status=error.code or 400)
     _log.error("request handler failed", request=request_id(), exc_info=error)
-    return RequestError(f"internal error; the log has it under {request_id()}", status=500)
+    return internal_error(request_id())

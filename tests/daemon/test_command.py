@@ -59,8 +59,9 @@ def test_a_bad_cache_size_gets_one_line(checkpoint):
 
 
 def test_a_second_daemon_takes_neither_port_nor_socket(daemon, checkpoint):
-    assert "port is in use" in refusal(checkpoint, "--port", httpx.URL(daemon.url).port)
-    assert "another treadle is running" in refusal(checkpoint, home=daemon.home)
+    same_port = (checkpoint, "--port", httpx.URL(daemon.url).port)
+    assert "port is in use" in refusal(*same_port)
+    assert "another treadle is running" in refusal(*same_port, home=daemon.home)
     assert daemon.status()["id"] == daemon.model
 
 

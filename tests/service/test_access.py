@@ -71,3 +71,17 @@ def test_the_port_opens_no_path_and_manages_nothing(treadled, tiny, tmp_path):
         assert answer.json()["error"]["message"].endswith(f"choose one of: {tiny}")
     assert treadled.http.post("/models/load", json={"model": str(other)}).status_code == 404
     assert treadled.http.get("/status").status_code == 404
+
+
+def test_a_websocket_is_turned_down_without_an_error_in_the_log(treadled):
+    errors = treadled.control.get("/logs?level=error").json()
+    handshake = {
+        "Connection": "Upgrade",
+        "Upgrade": "websocket",
+        "Sec-WebSocket-Version": "13",
+        "Sec-WebSocket-Key": "A" * 22 + "==",
+    }
+    answer = treadled.http.get("/v1/responses", headers=handshake)
+    assert answer.status_code == 426
+    assert "use HTTP" in answer.json()["error"]["message"]
+    assert treadled.control.get("/logs?level=error").json() == errors

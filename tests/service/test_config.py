@@ -85,6 +85,17 @@ def test_a_models_own_table_beats_the_top_level(read):
     assert [of_model(name).idle_seconds for name in ("named", "other")] == [0, 7]
 
 
+def test_a_folder_is_one_model_however_it_is_spelt(read, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/a")
+    text = 'aliases.x = "/home/a/m"\n[model."~/m"]\nkv_cache = 6\npinned = true\n'
+    settings = read(text, flags={"models": ["/home/a/m/"]}).settings
+    assert settings.resident == settings.named == ["/home/a/m/"]
+    assert settings.of_model("/home/a/m/").kv_cache == 6
+    assert settings.aliases == dict.fromkeys(["x", "~/m", "/home/a/m"], "/home/a/m/")
+    with pytest.raises(UserError, match="a second table for that folder"):
+        read(text + '[model."/home/a/m"]')
+
+
 def test_a_reload_cannot_take_the_key_from_an_open_port(read):
     config = read('host = "0.0.0.0"\napi_key = "k"')
     config.path.write_text("")

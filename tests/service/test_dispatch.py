@@ -16,6 +16,7 @@ class Generation:
 
     def __init__(self, name):
         self.name, self.choices = name, [SimpleNamespace(tokens=[], finish=None)]
+        self.request = SimpleNamespace(id=name)
 
     def submission(self, number, choice):
         return Submit(id=number, prompt=[self.name], max_tokens=LENGTH, generated=choice.tokens[:])
@@ -23,6 +24,9 @@ class Generation:
     def deliver(self, choice, output):
         choice.tokens.append(output.token)
         choice.finish = output.finish
+
+    def fail(self, error):
+        self.error = error
 
 
 def play(count, is_fatal):
@@ -84,3 +88,14 @@ def test_nobody_fails_when_only_company_kills():
 
 def test_deaths_far_apart_are_held_against_nobody():
     assert play(1, lambda step: step[0][1] - step[0][0] == 17) == []
+
+
+def test_a_fault_in_reading_one_reply_ends_that_request_alone():
+    dispatcher = Dispatcher()
+    dispatcher.attach(lambda _: None)
+    broken, sound = (Flight("model", Generation(name), 0.0) for name in range(2))
+    broken.generation.deliver = lambda *_: 1 / 0
+    dispatcher.add(broken)
+    dispatcher.add(sound)
+    assert [dispatcher.deliver(Output(number, 0, token=7)) for number in range(2)] == [broken, None]
+    assert (broken.generation.error.status, sound.generation.choices[0].tokens) == (500, [7])

@@ -1,6 +1,8 @@
 """Downloading from a hub on loopback, and serving from the Hugging Face cache."""
 
 import json
+import shutil
+from itertools import takewhile
 
 import huggingface_hub
 import openai
@@ -8,7 +10,7 @@ import pytest
 
 from support.checkpoints import copy_checkpoint
 from support.daemons import INSTALLED, serving, treadle
-from support.hub import mock_hub
+from support.hub import commit_of, mock_hub
 
 
 @pytest.fixture
@@ -27,6 +29,8 @@ def test_a_broken_download_resumes_and_is_verified(hub, env, home):
     hub.breaks_at = 50_000
     assert "resumes" in treadle(env, "models", "pull", "acme/whole", status=1).stderr
     assert json.loads(treadle(env, "models", "list", "--json").stdout) == {"models": []}
+    before_weights = {name for name, _ in takewhile(lambda d: "safet" not in d[0], hub.downloads)}
+    assert {"chat_template.jinja", "generation_config.json"} <= before_weights
 
     hub.breaks_at, hub.downloads, hub.corrupts = None, [], True
     assert "damaged" in treadle(env, "models", "pull", "acme/whole", status=1).stderr
@@ -37,6 +41,27 @@ def test_a_broken_download_resumes_and_is_verified(hub, env, home):
     found = huggingface_hub.try_to_load_from_cache("acme/whole", "model.safetensors", home / "hub")
     original = hub.repositories["acme/whole"] / "model.safetensors"
     assert (home / found).read_bytes() == original.read_bytes()
+
+
+@pytest.mark.parametrize("lost", ["chat_template.jinja", "generation_config.json"])
+def test_another_programs_broken_download_is_completed(hub, env, home, lost):
+    """As `hf download` leaves it: a list of the repository's files, and some of those."""
+    source, storage = hub.repositories["acme/whole"], home / "hub" / "models--acme--whole"
+    commit = commit_of("acme/whole")
+    snapshot = shutil.copytree(source, storage / "snapshots" / commit)
+    (snapshot / lost).unlink()
+    listing = {"format_version": 1, "files": {file.name: {} for file in source.iterdir()}}
+    for name, text in {"refs/main": commit, f"trees/{commit}.json": json.dumps(listing)}.items():
+        (storage / name).parent.mkdir()
+        (storage / name).write_text(text)
+
+    def listed():
+        return "acme/whole" in treadle(env, "models", "list").stdout
+
+    assert not listed()
+    treadle(env | hub.env, "models", "pull", "acme/whole")
+    assert hub.downloads == [(lost, 0)]
+    assert listed()
 
 
 def test_a_models_life_from_pull_to_removal(hub):
@@ -61,6 +86,9 @@ def test_a_models_life_from_pull_to_removal(hub):
 
         folder = hub.repositories["acme/whole"]
         assert "never deleted" in daemon.run("models", "rm", folder, status=1).stderr
+        assert "needs no download" in daemon.run("models", "pull", folder, status=1).stderr
+        for pinned in (True, False):
+            daemon.control.post("/models/pin", json={"model": daemon.model, "pinned": pinned})
         assert daemon.ask("models", "rm", "acme/sharded")["freed_bytes"] > 100_000
         assert daemon.ask("models", "list") == {"models": []}
         assert not (daemon.home / "hub" / "models--acme--sharded").exists()

@@ -1,15 +1,20 @@
 """Several models under one memory budget."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import trio
 
 from support.checkpoints import copy_checkpoint
 from support.daemons import INSTALLED, eventually, is_gone, logged, serving
-from treadle.daemon.errors import RequestError
+from treadle.daemon.errors import RequestError, UserError
+from treadle.daemon.serving import hub, slot
 from treadle.daemon.serving.budget import Admission, Tenant, admit
 from treadle.daemon.serving.inspection import Needs
+from treadle.daemon.serving.registry import Registry
+from treadle.daemon.settings import Settings
 
 pytestmark = pytest.mark.xdist_group("residence")
 # The weights are small beside these, so two models fit and three do not.
@@ -98,7 +103,7 @@ def test_unloading_waits_for_streams_but_not_for_requests_that_never_began(daemo
         daemon.send_raw("/v1/completions", {"model": "a", "prompt": "a", "stream": True}).close()
     eventually(lambda: not daemon.control.get("/requests").json()["requests"])
     (daemon.home / "slow").touch()
-    stream = ask(daemon, "a", **ENDLESS | {"max_tokens": 600})
+    stream = ask(daemon, "a", **ENDLESS | {"max_tokens": 200})
     with ThreadPoolExecutor() as threads:
         unloading = threads.submit(daemon.ask, "models", "unload", "a")
         eventually(lambda: loaded(daemon)["a"]["state"] == "unloading")
@@ -122,6 +127,43 @@ def test_aliases_are_kept_in_the_config_with_its_comments(daemon, folders):
     daemon.run("models", "alias", "claude-*", "--remove")
     with pytest.raises(openai.NotFoundError):
         ask(daemon, "claude-opus")
+
+
+def test_unpinning_finds_a_table_under_another_spelling(daemon, folders):
+    daemon.configure(f'models = ["{folders["a"]}"]\n[model."{folders["a"]}/"]\npinned = true')
+    ask(daemon, folders["a"] + "/")
+    assert [(name, model["pinned"]) for name, model in loaded(daemon).items()] == [("a", True)]
+    daemon.run("models", "unpin", folders["a"])
+    assert not loaded(daemon)["a"]["pinned"]
+
+
+def test_a_client_that_leaves_during_a_load_is_in_the_log(daemon):
+    def departures():
+        return len(logged(daemon.home, "request", outcome="cancelled"))
+
+    before = departures()
+    (daemon.home / "hold-loading").touch()
+    try:
+        with daemon.send_raw("/v1/completions", {"model": "a", "prompt": "a"}):
+            eventually(lambda: loaded(daemon))
+        eventually(lambda: departures() == before + 1)
+    finally:
+        (daemon.home / "hold-loading").unlink()
+
+
+def test_a_folder_that_does_not_answer_ends_the_start(monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(hub, "find", lambda _: released.wait(60))
+    monkeypatch.setattr(slot, "_READ_SECONDS", 0.01)
+
+    async def start():
+        async with trio.open_nursery() as nursery:
+            with pytest.raises(UserError, match="macOS keeps services out"):
+                await Registry(Settings(models=["/Volumes/disk/m"]), nursery).start()
+
+    monkeypatch.setattr(slot.Slot, "examine", None)  # The first look at the folder comes before it.
+    trio.run(start)
+    released.set()
 
 
 def test_models_named_at_start_share_the_memory_evenly_and_pinned_ones_follow(folders):

@@ -14,6 +14,8 @@ import pytest
 from support.checkpoints import copy_checkpoint
 from support.daemons import eventually, is_gone, treadle
 from support.service_managers import check_plist, end, install_stand_in
+from treadle.daemon.errors import UserError
+from treadle.daemon.service import Service
 from treadle.launchd.job import Job
 from treadle.launchd.launchctl import Launchd
 
@@ -48,11 +50,6 @@ def test_a_services_life(service, home, env, tmp_path, manager):
     assert completes(first) == str(model)
     assert first["models"][0]["kv_budget"] == 3 * 2**20
 
-    (home / "config.toml").write_text("prot = 1")
-    for command in (["install", model], ["restart"]):
-        assert "did you mean port?" in service(*command, status=1)
-    (home / "config.toml").unlink()
-    assert "does not exist" in service("install", tmp_path / "absent", status=1)
     assert service("start")["daemon"]["pid"] == first["pid"]
 
     second = service("install", "--port", "0")["daemon"]
@@ -80,6 +77,42 @@ def test_a_service_that_cannot_start_says_why_and_does_not_loop(service, home, t
     (home / "no-login").touch()  # As over SSH, where only the background domain exists.
     assert "raise --kv-cache" in service("install", tiny, "--port=0", "--kv-cache=1kB", status=1)
     assert not service("status", status=3)["active"]
+
+
+def test_mistakes_are_reported_and_leave_a_service_running(service, home, env):
+    install_stand_in("launchctl", home)
+    pid = service("install", "--port=0")["daemon"]["pid"]
+    (home / "config.toml").write_text("prot = 1")
+    for command in ("install", "restart"):
+        assert "did you mean port?" in service(command, status=1)
+    (home / "config.toml").unlink()
+    assert "does not exist" in service("install", home / "absent", status=1)
+
+    (home / "config.toml").write_text("models = ['acme/absent']")
+    treadle(env, "config", "reload")
+    eventually(lambda: service("status")["daemon"]["trouble"])
+    assert "Not healthy: cannot serve acme/absent" in treadle(env, "service", "start").stdout
+    assert not is_gone(pid)
+
+
+@pytest.mark.parametrize("status", [5, 36, 37])
+def test_stopping_waits_for_a_job_that_is_already_on_its_way_out(home, monkeypatch, status):
+    monkeypatch.setenv("PATH", str(install_stand_in("launchctl", home)))
+    manager = Launchd(system=False)
+    manager.path = home / manager.path.name
+    manager.install(Job(["/bin/sleep", "300"], {}, home / "output"))
+    manager.start()
+    (home / "bootout-status").write_text(str(status))
+    manager.stop()
+    assert not manager.is_active()
+
+
+def test_sudo_without_system_is_refused(home, monkeypatch):
+    monkeypatch.setenv("PATH", str(install_stand_in("launchctl", home)))
+    monkeypatch.setenv("SUDO_USER", "nobody")
+    monkeypatch.setattr(os, "getuid", lambda: 0)
+    with pytest.raises(UserError, match="leave out sudo, or add --system"):
+        Service(system=False, user=None).start()
 
 
 def test_the_plist_is_printed_on_any_system(env, home):

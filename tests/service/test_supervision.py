@@ -10,7 +10,7 @@ import pytest
 from support.daemons import INSTALLED, eventually, is_gone, logged, serving
 
 pytestmark = pytest.mark.xdist_group("service")
-LENGTH = 120
+LENGTH = 80
 
 
 def open_stream(daemon, number, length=LENGTH, **extras):
@@ -134,11 +134,11 @@ def test_sigterm_lets_streams_finish_and_refuses_new_ones(tiny, faults):
 
 
 def test_a_stalled_reader_cannot_hold_up_the_exit(tiny):
-    # About 6 MB, which is more than the sockets between can hold.
-    flood = {"prompt": [5], "max_tokens": 400, "n": 16, "logprobs": 20, "ignore_eos": True}
+    # About 1 MB, which is far more than a UNIX socket holds. TCP would take megabytes to fill.
+    flood = {"prompt": [5], "max_tokens": 70, "n": 16, "logprobs": 20, "ignore_eos": True}
     with (
         serving(tiny, command=[INSTALLED], config="drain_seconds = 0.5") as daemon,
-        daemon.send_raw("/v1/completions", flood | {"stream": True}, receive_buffer=4096),
+        daemon.send_raw("/v1/completions", flood | {"stream": True}, control=True),
         ThreadPoolExecutor() as threads,
     ):
         eventually(lambda: daemon.status()["requests"] == 1)
@@ -146,8 +146,12 @@ def test_a_stalled_reader_cannot_hold_up_the_exit(tiny):
         worker = eventually(lambda: daemon.status()["running"] and daemon.status()["worker_pid"])
         daemon.process.terminate()
         assert "shutting down" in str(endless.exception(60))
+        eventually(lambda: is_gone(worker))
+        daemon.process.send_signal(
+            signal.SIGINT
+        )  # An impatient owner, while the reader is awaited.
         assert daemon.process.wait(60) == 0
-        assert is_gone(worker)
+        assert "Traceback" not in daemon.output
 
 
 def test_the_machine_is_kept_awake_only_during_work(tiny, home, faults):

@@ -31,6 +31,9 @@ def eventually(condition, seconds=120):
 def environment(home):
     """With a Hugging Face cache of its own, so that the machine's models are not served too."""
     own = {name: value for name, value in os.environ.items() if not name.startswith("TREADLE_")}
+    # Hundreds of short processes would each compile their imports, and start a pool of threads.
+    own.pop("PYTHONDONTWRITEBYTECODE", None)
+    own.setdefault("OPENBLAS_NUM_THREADS", "1")
     return own | {"TREADLE_HOME": str(home), "HF_HUB_CACHE": f"{home}/hub", "HF_HUB_OFFLINE": "1"}
 
 
@@ -103,13 +106,14 @@ class Daemon:
     def complete(self, prompt, **fields):
         return self.client.completions.create(model=self.model, prompt=prompt, **fields)
 
-    def send_raw(self, path, body, receive_buffer=None):
+    def send_raw(self, path, body, receive_buffer=None, *, control=False):
         """A socket that has sent the request and read nothing."""
-        connection = socket.socket()
+        connection = socket.socket(socket.AF_UNIX if control else socket.AF_INET)
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         connection.settimeout(120)
-        connection.connect(("127.0.0.1", httpx.URL(self.url).port))
+        port = ("127.0.0.1", httpx.URL(self.url).port)
+        connection.connect(str(self.home / "control.sock") if control else port)
         data = json.dumps(body).encode()
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
         connection.sendall(head.encode() + data)

@@ -8,6 +8,10 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+def commit_of(repository):
+    return hashlib.sha1(repository.encode()).hexdigest()
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
@@ -16,7 +20,7 @@ class Handler(BaseHTTPRequestHandler):
         if repository not in hub.repositories:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         folder = hub.repositories[repository]
-        commit = hashlib.sha1(repository.encode()).hexdigest()
+        commit = commit_of(repository)
         if not name:
             siblings = [{"rfilename": file.name} for file in sorted(folder.iterdir())]
             info = {"id": repository, "sha": commit, "siblings": siblings}

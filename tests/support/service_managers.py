@@ -121,6 +121,8 @@ def launchctl(state, verb, target, path=None):
                 return 3
             lingering.touch()
             end(state, wait=False)
+            with suppress(FileNotFoundError):
+                return int((state / "bootout-status").read_text())
         case "bootstrap":
             keys = plistlib.loads(Path(path).read_bytes())
             check_plist(keys)
