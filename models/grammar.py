@@ -6,6 +6,7 @@ across a preemption or a worker's restart. Grammars compile on other threads, wi
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ import numpy as np
 import tokenizers
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+
+from .grammar_stack import with_stack_for
 
 _THREADS = 4
 # llguidance fixes the end token with the vocabulary, while ours come with each request. So it is
@@ -65,7 +68,8 @@ class Grammars:
         wait([self._vocabulary])
 
     def guide(self, grammar: str, generated: list[int], stop_tokens: frozenset[int]) -> Guide:
-        return Guide(self._compilers.submit(self._compile, grammar, generated), stop_tokens)
+        work = partial(self._compile, grammar, generated)
+        return Guide(self._compilers.submit(with_stack_for, grammar, work), stop_tokens)
 
     def masks(self, guides: Sequence[Guide]) -> list[bytes]:
         """For each guide, a bit a token, lowest first. None of them may have an error."""

@@ -19,6 +19,7 @@ class Block:
     name: str = ""
     key: str = field(default_factory=lambda: secrets.token_hex(12))  # For its ids.
     pieces: list[str] = field(default_factory=list[str])
+    is_cut_off: bool = False  # The limit on tokens came while it grew.
 
     @property
     def text(self) -> str:
@@ -54,9 +55,16 @@ class BlockDialogue(ABC):
         return self.send(self._absorb(deltas))
 
     def _absorb(self, deltas: list[Delta]) -> list[Json]:
-        return [each for delta in deltas for part in delta.fragments for each in self._add(part)]
+        events: list[Json] = []
+        for delta in deltas:
+            is_cut_off = delta.finish == "length"
+            for fragment in delta.fragments:
+                events += self._add(fragment, is_cut_off=is_cut_off)
+            if is_cut_off and self.blocks:
+                self.blocks[-1].is_cut_off = True
+        return events
 
-    def _add(self, fragment: Fragment) -> list[Json]:
+    def _add(self, fragment: Fragment, *, is_cut_off: bool) -> list[Json]:
         kind, text = fragment
         events: list[Json] = []
         last = self.blocks[-1] if self.blocks else None
@@ -65,6 +73,7 @@ class BlockDialogue(ABC):
             last = Block(kind, len(self.blocks), text if kind == "call" else "")
             self.blocks.append(last)
             events += self.opened(last)
+        last.is_cut_off = is_cut_off
         if kind != "call":
             last.pieces.append(text)
             events += self.grew(last, text)

@@ -4,7 +4,7 @@ A rearrangement never looks past the turn that it changes, so earlier prompts st
 """
 
 from contextlib import suppress
-from itertools import groupby
+from itertools import pairwise
 from typing import cast
 
 import msgspec
@@ -30,14 +30,53 @@ def assistant_message(text: str, reasoning: str, calls: list[Json]) -> Json:
     return message | ({"tool_calls": calls} if calls else {})
 
 
-def results_in_call_order(messages: list[Json]) -> list[Json]:
-    """Most templates show no ids, so order is all that ties a result to its call."""
+def add_turn(messages: list[Json], turn: Json) -> None:
+    """Two of the assistant's in a row become one."""
+    if messages and messages[-1]["role"] == turn["role"] == "assistant":
+        both = messages.pop(), turn
+        text, reasoning = (
+            "\n\n".join(each[key] for each in both if each.get(key))
+            for key in ("content", "reasoning_content")
+        )
+        calls = [call for each in both for call in each.get("tool_calls", [])]
+        turn = assistant_message(text, reasoning, calls)
+    messages.append(turn)
+
+
+def results_after_calls(messages: list[Json]) -> list[Json]:
+    """Most templates show no ids, so its place is all that ties a result to its call."""
     ordered: list[Json] = []
-    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-        calls: list[Json] = ordered[-1].get("tool_calls", []) if are_results and ordered else []
-        places = {call["id"]: place for place, call in enumerate(calls) if "id" in call}
-        ordered += sorted(run, key=lambda each: places.get(each.get("tool_call_id"), len(calls)))
+    starts = [at for at, message in enumerate(messages) if not at or message["role"] == "assistant"]
+    for start, end in pairwise([*starts, len(messages)]):
+        first, *rest = messages[start:end]
+        if calls := first.get("tool_calls"):
+            places = {call["id"]: place for place, call in enumerate(calls) if "id" in call}
+            results = [each for each in rest if each["role"] == "tool"]
+            results.sort(key=lambda each: places.get(each.get("tool_call_id"), len(calls)))
+            rest = results + [each for each in rest if each["role"] != "tool"]
+        ordered += [first, *rest]
     return ordered
+
+
+def stray_results_from_user(messages: list[Json]) -> list[Json]:
+    """A result that follows no call, as when a client has trimmed its history, is a user's turn."""
+    turns: list[Json] = []
+    for message in messages:
+        follows_call = turns and (turns[-1]["role"] == "tool" or "tool_calls" in turns[-1])
+        is_stray = message["role"] == "tool" and not follows_call
+        turns.append({"role": "user", "content": message["content"]} if is_stray else message)
+    return turns
+
+
+def text_before_calls(messages: list[Json]) -> list[Json]:
+    """What the assistant said before its calls becomes a message of its own."""
+    turns: list[Json] = []
+    for message in messages:
+        if "tool_calls" in message and message["content"].strip():
+            turns.append({key: value for key, value in message.items() if key != "tool_calls"})
+            message = assistant_message("", "", message["tool_calls"])
+        turns.append(message)
+    return turns
 
 
 def one_call_a_turn(messages: list[Json]) -> list[Json]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...models.checkpoint.folder import Json
 from ..errors import RequestError
 from .chat import Chat, Tool
-from .conversation import results_in_call_order
+from .conversation import results_after_calls
 from .formats.base import ToolFormat
 from .formats.generic import Generic
 from .grammar.reply import Demands, reply_grammar
@@ -71,7 +71,7 @@ class Prompter:
             expectation=expectation,
             shape=chat.shape,
             must_call=choice.mode == "required",
-            must_not_call=bool(chat.tools) and not tools,
+            withholds_tools=len(tools) < len(chat.tools),
             may_reason=bool(
                 thinking and not chat.prefill and not self._ends_with(tokens, thinking.closer)
             ),
@@ -81,7 +81,7 @@ class Prompter:
 
     def _render(self, chat: Chat) -> list[int]:
         syntax, functions = self._format, [tool.function for tool in chat.tools]
-        messages = syntax.arrange(results_in_call_order(chat.messages))
+        messages = syntax.arrange(results_after_calls(chat.messages))
         variables = self._reasoning_variables(chat) | chat.variables
         if not functions:
             return self._template.encode(messages, variables)

@@ -96,7 +96,8 @@ class Schema:
         if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
             target: object = self.root
             for step in unquote(reference).split("/")[1:]:
-                target = as_object(target).get(step.replace("~1", "/").replace("~0", "~"))
+                steps = as_object(target) or {str(n): v for n, v in enumerate(as_list(target))}
+                target = steps.get(step.replace("~1", "/").replace("~0", "~"))
             return "$ref", [] if target is None else [target]
         if "const" in node:
             return "const", [{"enum": [node["const"]]}]

@@ -43,8 +43,7 @@ def test_every_event_is_as_the_sdk_declares_it_and_in_order(actor):
     messages = [{"role": "user", "content": script("<think>Hm.</think>So." + call("Read", n=1))}]
     stream = events(actor, "/v1/messages?beta=true", CLAUDE_CODE | {"messages": messages})
     stream = [event for event in stream if event["type"] != "ping"]
-    for event in stream:
-        pydantic.TypeAdapter(RawMessageStreamEvent).validate_python(event)
+    pydantic.TypeAdapter(list[RawMessageStreamEvent]).validate_python(stream)
     steps = [(e.get("delta", {}).get("type", e["type"]), e.get("index")) for e in stream]
     assert list(dict.fromkeys(steps)) == [
         ("message_start", None),
@@ -63,7 +62,9 @@ def test_a_history_keeps_its_order_and_loses_the_billing_line():
         "system": [text("x-anthropic-billing-header: cch=00001;"), text("a")],
         "messages": [
             {"role": "user", "content": "b"},
-            {"role": "assistant", "content": [thinking, text("d"), use]},
+            {"role": "assistant", "content": [thinking, text("d")]},
+            {"role": "assistant", "content": [use]},
+            {"role": "assistant", "content": None},
             {"role": "user", "content": [result, text("f")]},
             {"role": "system", "content": [text("g")]},
         ],

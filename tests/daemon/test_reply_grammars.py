@@ -167,7 +167,7 @@ def test_a_budget_closes_the_reasoning_and_binds_nothing_else(name, markers):
 @both_vocabularies
 def test_no_call_can_open_when_none_is_wanted(name, markers):
     demands, opener = (
-        Demands(expectation=expecting(name, []), must_not_call=True),
+        Demands(expectation=expecting(name, []), withholds_tools=True),
         FORMATS[name].opener,
     )
     ((kind, text),) = walk(demands, markers, 0, f"Now {opener}")
@@ -244,3 +244,12 @@ def test_a_nonsensical_schema_is_at_worst_refused_and_only_if_strict(name, node,
 def test_a_request_that_demands_nothing_has_no_grammar():
     demands = Demands(expectation=expecting("qwen", [NOTE]), may_reason=True)
     assert reply_grammar(demands, vocabulary("tokens")[1]) is None
+
+
+def test_a_schema_nested_past_pythons_limit_is_refused():
+    schema = {}
+    for _ in range(50_000):
+        schema = {"items": schema}
+    demands = Demands(expectation=expecting("qwen", []), shape=Shape("f", schema))
+    with pytest.raises(RequestError, match="f is not supported: it is nested too deeply"):
+        reply_grammar(demands, vocabulary("tokens")[1])

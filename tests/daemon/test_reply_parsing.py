@@ -94,6 +94,12 @@ ODD = [
     ("qwen", "  a < b, <tool_cal\n", [("text", "  a < b, <tool_cal\n")]),
     ("qwen", "<think></think>\n\n    code\n", [("text", "    code\n")]),
     ("qwen", "<think>never closed", [("reasoning", "never closed")]),
+    ("qwen", f"<think>Two\nnotes.\n{qwen(FIGS_JSON)}\n", [WHY, FIGS]),
+    ("qwen", f"<think>{qwen('{}')}</think>Sure.", [("reasoning", qwen("{}")), SURE]),
+    ("qwen", f"<think>{qwen('{}')} or", [("reasoning", f"{qwen('{}')} or")]),
+    ("qwen", qwen(f'{{"due": {10**50}}}'), [note(due=10**50)]),
+    ("qwen-xml", f"<think>Two\nnotes.\n\n{xml(text='figs')}", [WHY, FIGS]),
+    ("qwen-xml", xml(tags="['a', 'b']"), [note(tags=["a", "b"])]),
     ("qwen", "a</think> b</tool_call>", [("text", "a b")]),
     ("qwen", "<tool_call>no call</tool_call>", [("text", "no call")]),
     ("qwen", '<tool_call>{"name": "save_n', [("text", '{"name": "save_n')]),
@@ -185,12 +191,14 @@ def test_types_are_found_through_references_and_unions():
         "b": {"anyOf": [{"type": "string"}, {"type": "null"}]},
         "c": {"enum": ["1", "2"]},
         "d": {"$ref": "#/$defs/loop"},
+        "e": {"$ref": "#/properties/b/anyOf/0"},
     }
     tool = Tool(
         {"name": "save_note", "parameters": {"$defs": definitions, "properties": properties}}
     )
     expectation = expecting("qwen-xml", [tool])
     assert parse(expectation, [xml(a=1, b=1, c=1, d=1)]) == [note(a=1, b="1", c="1", d=1)]
+    assert parse(expectation, [xml(e=1)]) == [note(e="1")]
     assert parse(expectation, [xml(a="null", b="None")]) == [note(a=None, b=None)]
 
 

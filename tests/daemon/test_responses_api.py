@@ -45,8 +45,7 @@ def said(role, *texts):
 
 def test_every_event_is_as_the_sdk_declares_it_and_the_deltas_join_to_the_items(actor):
     stream = events(actor, PATH, CODEX | {"input": script(EVERYTHING)})
-    for event in stream:
-        pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event)
+    pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(stream)
     assert [event["sequence_number"] for event in stream] == list(range(len(stream)))
     assert (stream[0]["type"], stream[-1]["type"]) == ("response.created", "response.completed")
     items = [event["item"] for event in stream if event["type"] == "response.output_item.done"]
@@ -102,6 +101,32 @@ def test_a_call_that_was_cut_off_is_never_announced_as_done(actor):
     assert [item["status"] for item in last["response"]["output"]] == ["incomplete"]
 
 
+def test_a_cut_off_call_is_not_done_even_if_text_follows_it(actor):
+    begun = '<tool_call>{"name": "goals__get", "argum'
+    count = actor.http.post("/tokenize", json={"prompt": begun}).json()["count"]
+    body = CODEX | {"input": script(f"{begun}~~~"), "max_output_tokens": count}
+    *stream, last = events(actor, PATH, body)
+    done = [event["item"]["type"] for event in stream if event["type"].endswith("item.done")]
+    assert done == ["message"]
+    assert [item["status"] for item in last["response"]["output"]] == ["incomplete"] * 2
+
+
+@pytest.mark.parametrize(
+    ("allowed", "names"),
+    [
+        ({"type": "custom", "name": "apply_patch"}, ("apply_patch",)),
+        ({"type": "function", "namespace": "goals", "name": "get"}, ("goals__get",)),
+        ({"type": "namespace", "name": "goals"}, ("goals__get",)),
+        ({"type": "tool_search"}, ("tool_search",)),
+        ({"type": "mcp", "server_label": "a", "name": "b"}, ()),
+    ],
+)
+def test_allowed_tools_may_be_of_any_kind(allowed, names):
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [allowed]}
+    chat, _ = convert(CODEX | {"input": "Hi", "tool_choice": choice}, ResponsesOptions).chat()
+    assert chat.tool_choice.names == names
+
+
 def test_the_agents_sdk_runs_a_tool(actor):
     def double(number: int) -> str:
         return f"twice that is {2 * number}"
@@ -118,6 +143,8 @@ def test_the_agents_sdk_runs_a_tool(actor):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "send the whole history"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "send the whole history"),
         ({"background": True}, "background", "not supported"),
+        ({"stop": ["a"]}, "stop", "not supported"),
+        ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.tools", "required"),
         ({"input": []}, "input", "required"),
         ({"input": [5]}, "input[0]", "object"),
         ({"input": [{"role": "robot"}]}, "input[0].role", "robot"),

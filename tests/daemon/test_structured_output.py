@@ -77,6 +77,30 @@ def test_a_template_without_tools_still_gets_a_required_call(daemon):
     jsonschema.validate(json.loads(call.function.arguments), schema)
 
 
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_allowed_tools_can_be_called(actor, mode):
+    bare, other = ({"type": "function", "name": name} for name in ("a", "z"))
+    # <tool_call>, and then a liking for the wrong name, and for closing the arguments.
+    tokens = actor.http.post("/tokenize", json={"prompt": "<tool_call>z}"}).json()["tokens"]
+    common = {"logit_bias": dict(zip(tokens, (100, 30, 60), strict=True)), "temperature": 0}
+    common |= {"parallel_tool_calls": False, "model": actor.model}
+    choice = {"type": "allowed_tools", "mode": mode, "tools": [{"type": "function", "name": "a"}]}
+    body = {"input": "Hi", "tools": [bare, other], "tool_choice": choice, "max_output_tokens": 60}
+    output = actor.http.post("/v1/responses", json=common | body).json()["output"]
+    assert [item.get("name") for item in output] == ["a"]
+
+    tools = [{"type": "function", "function": each} for each in (bare, other)]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools[:1]}}
+    reply = actor.chat(tools=tools, tool_choice=choice, max_tokens=60, extra_body=common)
+    assert [call.function.name for call in reply.choices[0].message.tool_calls] == ["a"]
+
+
+def test_a_long_chain_of_references_overflows_no_stack(daemon):
+    links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(8000)} | {"d8000": {"const": 7}}
+    reply = daemon.chat(**schema_format({"$defs": links, "$ref": "#/$defs/d0"}))
+    assert json.loads(reply.choices[0].message.content) == 7
+
+
 def schema_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
@@ -88,6 +112,7 @@ def schema_format(schema):
         (schema_format({"type": "fruit"}), "response_format", "fruit"),
         ({"response_format": {"type": "sonnet"}}, "response_format.type", "sonnet"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "required"),
+        ({"guided_choice": ["a" * 2**20]}, "guided_choice", "longer than"),
         ({"guided_regex": "a(?=b)"}, "guided_regex", "look-around"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "guided_regex"),
         ({"guided_json": "{"}, "guided_json", "not a JSON schema"),

@@ -109,15 +109,49 @@ def test_no_template_refuses_or_loses_what_agents_send(folder, name):
         *({"role": "user", "content": word} for word in ("ASK_A", "ASK_B")),
         {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": calls},
         {"role": "tool", "tool_call_id": "call_two", "content": "RESULT_B"},
+        {"role": "developer", "content": "ASIDE"},
         {"role": "tool", "tool_call_id": "call_one", "content": "RESULT_A"},
         {"role": "system", "content": "NOTE"},
         {"role": "user", "content": "ASK_C"},
     ]
     text = rendered(read_profile(folder), messages, tools=[{"function": {"name": "bare_tool"}}])
     assert "bare_tool" in text
-    for words in ("ASK_A ASK_B CALL_A RESULT_A RESULT_B NOTE ASK_C", "CALL_A CALL_B RESULT_B"):
+    for words in (
+        "ASK_A ASK_B CALL_A RESULT_A RESULT_B ASIDE NOTE ASK_C",
+        "CALL_A CALL_B RESULT_B",
+    ):
         places = [text.index(word) for word in words.split()]
         assert places == sorted(places)
+
+
+@every_template
+def test_a_result_whose_call_was_trimmed_away_is_kept(folder, name):
+    assert "saved" in rendered(read_profile(folder), [MESSAGES[1], MESSAGES[3]])
+
+
+@every_template
+def test_no_template_refuses_a_common_schema(folder, name):
+    properties = {
+        "level": {"type": "integer", "enum": [1, 2], "default": 1},
+        "mode": {"type": ["string", "null"], "enum": ["a", None], "default": None},
+        "either": {"oneOf": [{"type": "boolean"}, {"type": "string"}], "default": False},
+        "items": {"type": "array"},
+        "anything": True,
+    }
+    tools = [
+        {"function": {"name": "f", "parameters": {"type": "object", "properties": properties}}}
+    ]
+    text = rendered(read_profile(folder), MESSAGES[1:2], tools=tools)
+    assert all(key in text for key in properties)
+
+
+@pytest.mark.parametrize("name", ["gemma4_31b.jinja"])
+def test_gemmas_turn_stays_open_after_text_and_a_call(folder):
+    messages = [MESSAGES[1], MESSAGES[2] | {"content": "Sure."}, MESSAGES[3]]
+    text = rendered(read_profile(folder), messages, reasoning_effort="high")
+    turn = text.rpartition("<|turn>model\n")[2]
+    assert turn.startswith("<|channel>thought\nSave it.\n<channel|>Sure.<|tool_call>")
+    assert turn.endswith("<tool_response|><|channel>thought\n")
 
 
 @every_template

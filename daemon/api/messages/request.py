@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from ....models.checkpoint.folder import Json
 from ...text.chat import Chat, Effort, Shape, Tool, ToolChoice
-from ...text.conversation import assistant_message, tool_call
+from ...text.conversation import add_turn, assistant_message, tool_call
 from ...text.schema import as_object
 from ..content import not_text, required, tool
 from ..controls import Budget, Controls, Positive, Stops, ToolName, Unhonoured
@@ -35,11 +35,12 @@ class _Block(Struct):
 
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: str | list[_Block] | None = None
 
     @property
     def blocks(self) -> list[_Block]:
-        return [_Block("text", self.content)] if isinstance(self.content, str) else self.content
+        content = self.content
+        return [_Block("text", content)] if isinstance(content, str) else content or []
 
 
 class _Tool(Struct):
@@ -85,7 +86,8 @@ class MessagesOptions(Controls, kw_only=True):
     def chat(self) -> Chat:
         messages = _system_turns(_text(self.system, "system"))
         for at, message in enumerate(self.messages):
-            messages += _turns(message, f"messages[{at}].content")
+            for turn in _turns(message, f"messages[{at}].content"):
+                add_turn(messages, turn)
         required(messages or None, "messages[0].content")
         last = messages[-1]
         is_begun = len(messages) > 1 and last["role"] == "assistant" and "tool_calls" not in last
@@ -126,7 +128,7 @@ class MessagesOptions(Controls, kw_only=True):
 
 def _turns(message: _Message, field: str) -> list[Json]:
     if message.role == "system":
-        return _system_turns(_text(message.content, field))
+        return _system_turns(_text(message.blocks, field))
     texts: list[str] = []
     thoughts: list[str] = []
     calls: list[Json] = []

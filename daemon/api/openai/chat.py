@@ -1,7 +1,7 @@
 """POST /v1/chat/completions."""
 
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Annotated, Literal
 
 import msgspec
@@ -153,6 +153,7 @@ class ChatDialogue(OpenAIDialogue):
     def _calls(self, choice: Choice, fragments: list[Fragment]) -> dict[int, Json]:
         """What the fragments add to each call, by its index."""
         calls: dict[int, Json] = {}
+        arguments = defaultdict[int, list[str]](list)
         for kind, text in fragments:
             self._calls_begun[choice.index] += kind == "call"
             index = self._calls_begun[choice.index] - 1
@@ -160,8 +161,9 @@ class ChatDialogue(OpenAIDialogue):
                 call_id, function = f"call_{secrets.token_hex(12)}", {"name": text, "arguments": ""}
                 calls[index] = {"id": call_id, "type": "function", "function": function}
             elif kind == "arguments":
-                call = calls.setdefault(index, {"function": {"arguments": ""}})
-                call["function"]["arguments"] += text
+                arguments[index].append(text)
+        for index, pieces in arguments.items():
+            calls.setdefault(index, {"function": {}})["function"]["arguments"] = "".join(pieces)
         return calls
 
     def _scored(self, token: int, logprob: float) -> Json:

@@ -85,9 +85,12 @@ class ResponsesDialogue(BlockDialogue):
         stream = _STREAMS[self._kind(block)][1]
         return [self._event(block, f"{stream}.delta", delta=text)] if stream and text else []
 
-    def closed(self, block: Block, status: str = "completed") -> list[Json]:
+    def closed(self, block: Block) -> list[Json]:
+        # Agents run a call as soon as its item is done, and one that was cut off must not be run.
+        if block.kind == "call" and block.is_cut_off:
+            return []
         _, stream, field = _STREAMS[self._kind(block)]
-        item, events = self._item(block, status), list[Json]()
+        item, events = self._item(block, _status(block)), list[Json]()
         if block.kind != "call":
             events.append(self._event(block, f"{stream}.done", text=block.text))
             events.append(self._event(block, "content_part.done", part=_part(block)))
@@ -98,12 +101,10 @@ class ResponsesDialogue(BlockDialogue):
         return [*events, _item_event("done", block, item)]
 
     def closing(self, generation: Generation) -> bytes:
-        response, events = self.result(generation), list[Json]()
-        status = response["status"]
-        # Agents run a call as soon as its item is done, and one that was cut off must not be run.
-        if self.blocks and (status == "completed" or self.blocks[-1].kind != "call"):
-            events = self.closed(self.blocks[-1], status)
-        return self.send([*events, {"type": f"response.{status}", "response": response}])
+        response = self.result(generation)
+        events = self.closed(self.blocks[-1]) if self.blocks else []
+        last = {"type": f"response.{response['status']}", "response": response}
+        return self.send([*events, last])
 
     def failure(self, error: RequestError) -> bytes:
         cause = {
@@ -115,14 +116,12 @@ class ResponsesDialogue(BlockDialogue):
 
     def result(self, generation: Generation) -> Json:
         is_cut_off = generation.choices[0].finish == "length"
-        status = "incomplete" if is_cut_off else "completed"
-        output = [self._item(block, "completed") for block in self.blocks[:-1]]
         return {
             **self._base,
             **self._echo,
-            "status": status,
+            "status": "incomplete" if is_cut_off else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
-            "output": output + [self._item(block, status) for block in self.blocks[-1:]],
+            "output": [self._item(block, _status(block)) for block in self.blocks],
             "usage": _usage(generation.usage),
         }
 
@@ -190,6 +189,10 @@ class _RawInput:
             yield from values.string(self._pieces.append, '"')
         elif (yield from self._cursor.peek()):
             yield from values.value(self._pieces.append, Schema())
+
+
+def _status(block: Block) -> str:
+    return "incomplete" if block.is_cut_off else "completed"
 
 
 def _item_event(change: str, block: Block, item: Json) -> Json:

@@ -8,12 +8,12 @@ from msgspec import Struct
 from ....models.checkpoint.folder import Json
 from ...errors import RequestError
 from ...text.chat import Chat, Effort, Shape, ToolChoice
-from ...text.conversation import assistant_message, joined, tool_call
+from ...text.conversation import add_turn, assistant_message, joined, tool_call
 from ..content import Part, required, text_of
 from ..controls import Controls, Positive, Unhonoured
 from .tools import SEARCH, Declaration, Toolbox, flat_name
 
-UNHONOURED: Unhonoured = {"background": (False,), "top_logprobs": (0,)}
+UNHONOURED: Unhonoured = {"background": (False,), "top_logprobs": (0,), "stop": ([],), "n": (1,)}
 _NEEDS_STATE = ("previous_response_id", "conversation", "prompt")
 _HOSTED_ITEMS = ("web_search_call", "image_generation_call", "file_search_call")
 _PARAGRAPH = "\n\n"
@@ -33,12 +33,18 @@ class _Item(Struct):
     tools: list[Declaration] | None = None
 
 
+class _Allowed(Struct):
+    type: str = "function"
+    name: str | None = None
+    namespace: str | None = None
+
+
 class _Choice(Struct):
     type: Literal["function", "custom", "allowed_tools"]
     name: str | None = None
     namespace: str | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Json] = msgspec.field(default_factory=list[Json])
+    tools: list[_Allowed] | None = None
 
 
 class _Reasoning(Struct):
@@ -75,7 +81,7 @@ class ResponsesOptions(Controls, kw_only=True):
         chat = Chat(
             messages=required(history.messages or None, "input"),
             tools=list(history.toolbox.tools.values()),
-            tool_choice=self._tool_choice(),
+            tool_choice=self._tool_choice(history.toolbox),
             shape=self._shape(),
             effort=self.reasoning.effort,
             thinking_budget=self.thinking_token_budget,
@@ -83,12 +89,16 @@ class ResponsesOptions(Controls, kw_only=True):
         )
         return chat, history.toolbox
 
-    def _tool_choice(self) -> ToolChoice:
+    def _tool_choice(self, toolbox: Toolbox) -> ToolChoice:
         choice = self.tool_choice
         if isinstance(choice, str):
             return ToolChoice(choice, parallel=self.parallel_tool_calls)
         if choice.type == "allowed_tools":
-            names = tuple(str(each["name"]) for each in choice.tools if "name" in each)
+            names = tuple(
+                name
+                for at, each in enumerate(required(choice.tools, "tool_choice.tools"))
+                for name in _allowed_names(each, toolbox, f"tool_choice.tools[{at}]")
+            )
             return ToolChoice(choice.mode, names, self.parallel_tool_calls)
         name = flat_name(choice.namespace, required(choice.name, "tool_choice.name"))
         return ToolChoice("required", (name,), False)
@@ -98,6 +108,17 @@ class ResponsesOptions(Controls, kw_only=True):
         if given.type == "json_schema":
             return Shape("text.format", required(given.schema, "text.format.schema"))
         return Shape("text.format", {"type": "object"}) if given.type == "json_object" else None
+
+
+def _allowed_names(allowed: _Allowed, toolbox: Toolbox, field: str) -> list[str]:
+    match allowed.type:
+        case "function" | "custom":
+            return [flat_name(allowed.namespace, required(allowed.name, f"{field}.name"))]
+        case "namespace":
+            space = required(allowed.name, f"{field}.name")
+            return [name for name in toolbox.tools if toolbox.origin(name).namespace == space]
+        case other:  # A search that the client runs, or a hosted tool, which is skipped.
+            return [name for name in toolbox.tools if toolbox.origin(name).kind == other]
 
 
 def refuse_state(fields: Json) -> None:
@@ -167,14 +188,5 @@ class _History:
         self.messages.append({"role": "tool", "content": text, "tool_call_id": item.call_id or ""})
 
     def _extend_reply(self, *calls: Json, text: str = "", reasoning: str = "") -> None:
-        if not (calls or text or reasoning):
-            return
-        is_open = self.messages and self.messages[-1]["role"] == "assistant"
-        so_far: Json = self.messages.pop() if is_open else {}
-        self.messages.append(
-            assistant_message(
-                _PARAGRAPH.join(filter(None, [so_far.get("content"), text])),
-                _PARAGRAPH.join(filter(None, [so_far.get("reasoning_content"), reasoning])),
-                [*so_far.get("tool_calls", []), *calls],
-            )
-        )
+        if calls or text or reasoning:
+            add_turn(self.messages, assistant_message(text, reasoning, list(calls)))

@@ -26,6 +26,7 @@ class ToolFormat(ABC):
     markers: ClassVar[tuple[str, ...]]  # All that never belongs in a reply's text.
     separator: ClassVar[str | None]  # Between two calls. None if a turn has only one.
     closer: ClassVar[str] = ""  # After the last call.
+    last_marker: ClassVar[str] = ""  # That ends whole calls, where one does.
     answer_opener: ClassVar[str] = ""
     end_markers: ClassVar[tuple[str, ...]] = ()  # Tokens that end a turn, listed or not.
     thinking: ClassVar[Thinking] = Thinking("<think>", "</think>")

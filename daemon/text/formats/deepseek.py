@@ -32,6 +32,7 @@ class Dsml(ToolFormat):
     markers = (_OPENER, _CLOSER, *_TAGS.markers)
     separator = ""
     closer = f"\n{_CLOSER}"
+    last_marker = _CLOSER
     efforts: ClassVar[dict[Effort, str]] = {"xhigh": "max"}
 
     def read_calls(self, reply: Reply) -> Reading[None]:

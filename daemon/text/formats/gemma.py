@@ -4,6 +4,7 @@ import json
 from typing import cast
 
 from ....models.checkpoint.folder import Json
+from ..conversation import stray_results_from_user, text_before_calls
 from ..grammar.arguments import Member, Signature, repeats
 from ..grammar.lark import NOTHING, Lark, either, text
 from ..parsing.cursor import Reading
@@ -22,8 +23,13 @@ class Gemma4(ToolFormat):
     name = "gemma4"
     sign = opener = separator = _OPENER
     markers = (_OPENER, _CLOSER, _FENCE)
+    last_marker = _CLOSER
     end_markers = ("<turn|>", "<|tool_response>")
     thinking = Thinking("<|channel>thought", "<channel|>")
+
+    def arrange(self, messages: list[Json]) -> list[Json]:
+        """The template puts a call's text after its result, and opens no turn for the reply."""
+        return text_before_calls(stray_results_from_user(messages))
 
     def read_calls(self, reply: Reply) -> Reading[None]:
         cursor = reply.cursor

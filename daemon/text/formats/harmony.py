@@ -5,12 +5,13 @@ from typing import ClassVar
 
 from ....models.checkpoint.folder import Json
 from ..chat import Effort
-from ..conversation import one_call_a_turn
+from ..conversation import one_call_a_turn, stray_results_from_user
 from ..grammar.arguments import Signature
 from ..grammar.lark import Lark, text
 from ..parsing.cursor import Reading
 from ..parsing.reply import Reply
-from ..parsing.values import Values
+from ..parsing.values import Values, to_json
+from ..schema import as_object
 from .base import Thinking, ToolFormat
 from .json_calls import read_arguments
 
@@ -39,9 +40,14 @@ class Harmony(ToolFormat):
     }
 
     def arrange(self, messages: list[Json]) -> list[Json]:
-        return [_with_one_preamble(message) for message in one_call_a_turn(messages)]
+        turns = one_call_a_turn(stray_results_from_user(messages))
+        return [_with_one_preamble(message) for message in turns]
 
     def declare(self, function: Json) -> Json:
+        parameters = as_object(function.get("parameters"))
+        if properties := as_object(parameters.get("properties")):
+            shown = {key: _with_default_as_text(node) for key, node in properties.items()}
+            function = function | {"parameters": parameters | {"properties": shown}}
         return super().declare({"description": ""} | function)
 
     def read(self, reply: Reply) -> Reading[None]:
@@ -82,3 +88,13 @@ def _with_one_preamble(message: Json) -> Json:
     if not (message.get("tool_calls") and message.get("thinking") and message["content"]):
         return message
     return message | {"thinking": f"{message['thinking']}\n\n{message['content']}", "content": ""}
+
+
+def _with_default_as_text(node: object) -> object:
+    """Beside these two keywords, the template fails on a default that is not a string."""
+    fields = as_object(node)
+    if isinstance(fields.get("default", ""), str) or not (
+        fields.get("enum") or fields.get("oneOf")
+    ):
+        return node
+    return fields | {"default": to_json(fields["default"])}

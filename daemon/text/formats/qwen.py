@@ -23,6 +23,7 @@ class QwenJson(ToolFormat):
     sign = opener = _OPENER
     markers = (_OPENER, _CLOSER)
     separator = f"\n{_OPENER}"
+    last_marker = _CLOSER
 
     def read_calls(self, reply: Reply) -> Reading[None]:
         while (yield from read_call_object(reply, (_OPENER, _CLOSER), only_known=False)):
@@ -39,6 +40,7 @@ class QwenXml(ToolFormat):
     opener = _OPENER
     markers = (_OPENER, _CLOSER, *_TAGS.markers)
     separator = f"\n{_OPENER}"
+    last_marker = _CLOSER
 
     def read_marker(self, reply: Reply, marker: str) -> Reading[None]:
         if marker == _TAGS.call[0]:  # Qwen3-Coder often leaves the opener out after text.

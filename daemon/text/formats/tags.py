@@ -155,6 +155,6 @@ class Tags:
 def _starts_as_json(cursor: Cursor) -> Reading[bool]:
     """Whether brackets and then a quote come next, so that it is safe to send them on."""
     brackets = yield from cursor.skip(SPACE + "[{")
-    is_quote = (yield from cursor.peek()) == '"'
+    is_quote = (yield from cursor.peek()) in ('"', "'")
     cursor.put_back(brackets)
     return is_quote and bool(brackets.strip(SPACE))

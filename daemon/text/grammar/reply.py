@@ -1,10 +1,12 @@
 """The grammar of a whole reply: free reasoning within its budget, then an answer or calls."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from llguidance import LLMatcher
 
+from ....models.grammar_stack import LONGEST_GRAMMAR, with_stack_for
 from ...errors import RequestError
 from ..chat import Shape, Tool
 from ..parsing.parser import Expectation
@@ -24,14 +26,14 @@ class Demands:
     expectation: Expectation
     shape: Shape | None = None
     must_call: bool = False
-    must_not_call: bool = False  # Although the prompt shows tools.
+    withholds_tools: bool = False  # The prompt shows some that may not be called.
     may_reason: bool = False
     thinking_budget: int | None = None
 
     @property
     def binds_answer(self) -> bool:
         is_strict = any(tool.strict for tool in self.expectation.tools)
-        return bool(self.shape or self.must_call or self.must_not_call or is_strict)
+        return bool(self.shape or self.must_call or self.withholds_tools or is_strict)
 
 
 def reply_grammar(demands: Demands, tokenizer: Tokenizer) -> str | None:
@@ -52,28 +54,33 @@ def reply_grammar(demands: Demands, tokenizer: Tokenizer) -> str | None:
 
 
 def shape_grammar(shape: Shape, tokenizer: Tokenizer) -> str:
-    lark = Lark(tokenizer)
-    source = lark.source(_shaped(lark, shape))
-    if fault := _fault(source):
+    source, fault = _checked(tokenizer, lambda lark: _shaped(lark, shape))
+    if fault:
         raise RequestError(f"{shape.field} is not supported: {fault}", param=shape.field)
     return source
 
 
 def _attempt(demands: Demands, tokenizer: Tokenizer, *, all_schemas: bool) -> tuple[str, str]:
+    def start(lark: Lark) -> str:
+        answer = _answer(lark, demands, all_schemas) if demands.binds_answer else None
+        return _after_reasoning(lark, demands, answer)
+
+    return _checked(tokenizer, start)
+
+
+def _checked(tokenizer: Tokenizer, start: Callable[[Lark], str]) -> tuple[str, str]:
     """A grammar, and what is wrong with it."""
     lark = Lark(tokenizer)
     try:
-        answer = _answer(lark, demands, all_schemas) if demands.binds_answer else None
+        source = lark.source(start(lark))
     except UnsupportedKeywordError as error:
         return "", str(error)
     except RecursionError:
         return "", "it is nested too deeply"
-    source = lark.source(_after_reasoning(lark, demands, answer))
-    return source, _fault(source)
-
-
-def _fault(source: str) -> str:
-    return " ".join(_PLACE_IN_SOURCE.sub("", LLMatcher.validate_grammar(source)).split())[:500]
+    if len(source) > LONGEST_GRAMMAR:
+        return "", f"its grammar is longer than {LONGEST_GRAMMAR:,} characters"
+    fault = with_stack_for(source, lambda: LLMatcher.validate_grammar(source))
+    return source, " ".join(_PLACE_IN_SOURCE.sub("", fault).split())[:500]
 
 
 def _answer(lark: Lark, demands: Demands, all_schemas: bool) -> str:

@@ -49,11 +49,23 @@ class ReplyParser:
         if thinking := self._expectation.thinking:
             space = yield from cursor.skip()
             if (yield from cursor.accept(thinking.opener)):
-                reply.begin("reasoning")
-                yield from cursor.pass_until(reply.reasoning, thinking.closer)
-                if (yield from cursor.accept(thinking.closer)):
-                    reply.begin("text")
+                yield from self._read_reasoning(thinking.closer)
             else:
                 cursor.put_back(space)
         yield from self._expectation.format.read(reply)
         reply.finish()
+
+    def _read_reasoning(self, closer: str) -> Reading[None]:
+        """Models may call without closing it. Only the reply's end tells that from a draft."""
+        reply, cursor, syntax = self._reply, self._reply.cursor, self._expectation.format
+        reply.begin("reasoning")
+        openers = [syntax.opener] if syntax.last_marker and reply.schemas else []
+        yield from cursor.pass_until(reply.reasoning, closer, *openers)
+        rest = yield from cursor.take_until(closer)
+        is_closed = yield from cursor.accept(closer)
+        if rest.rstrip().endswith(syntax.last_marker) and not is_closed:
+            cursor.put_back(rest)
+            return
+        reply.reasoning(rest)
+        if is_closed:
+            reply.begin("text")

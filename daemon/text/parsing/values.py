@@ -52,10 +52,12 @@ class Spelled:
             self._write(to_json(self._held)[:-1])
             self._held = None
 
-    def close(self) -> None:
+    def close(self, last: str = "") -> None:
+        """`last` is the rest of the text, which may be of any length."""
         if self._held is None:
-            self._write('"')
+            self._write(to_json(last)[1:])
             return
+        self._held += last
         literal = self._held.strip(SPACE)
         literal = _PYTHON_WORDS.get(literal, literal)
         with suppress(msgspec.DecodeError, RecursionError):
@@ -91,9 +93,7 @@ class Values:
             yield from self.string(spelled.add, opener)
             spelled.close()
         else:
-            spelled = Spelled.raw(write, schema, "null")
-            spelled.add((yield from self._bare()) or "null")
-            spelled.close()
+            Spelled.raw(write, schema, "null").close((yield from self._bare()) or "null")
 
     def members(self, write: Sink, schema: Schema, depth: int = 0) -> Reading[None]:
         """An object whose opening brace has been read."""
