@@ -42,7 +42,8 @@ class Guide:
         """Why the grammar can be followed no further."""
         if cause := self._compiled.exception():
             return f"the model's tokenizer does not support grammars: {cause}"
-        return self.matcher.get_error().partition("\n")[0] or None
+        error = self.matcher.get_error().partition("\n")[0]
+        return "it allows no token at this point" if error == "NoExtensionBias" else error or None
 
     def wait(self, seconds: float) -> None:
         wait([self._compiled], seconds)

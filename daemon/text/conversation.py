@@ -49,7 +49,8 @@ def results_after_calls(messages: list[Json]) -> list[Json]:
     starts = [at for at, message in enumerate(messages) if not at or message["role"] == "assistant"]
     for start, end in pairwise([*starts, len(messages)]):
         first, *rest = messages[start:end]
-        if calls := first.get("tool_calls"):
+        calls: list[Json] = first.get("tool_calls", [])
+        if calls:
             places = {call["id"]: place for place, call in enumerate(calls) if "id" in call}
             results = [each for each in rest if each["role"] == "tool"]
             results.sort(key=lambda each: places.get(each.get("tool_call_id"), len(calls)))

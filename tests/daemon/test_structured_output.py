@@ -101,6 +101,13 @@ def test_a_long_chain_of_references_overflows_no_stack(daemon):
     assert json.loads(reply.choices[0].message.content) == 7
 
 
+def test_a_grammar_that_nothing_matches_fails_in_plain_words(daemon):
+    body = CHAT | {"stream": False} | schema_format({"$ref": "#"})
+    error = daemon.http.post("/v1/chat/completions", json=body).json()["error"]
+    assert error["code"] == "grammar_failed"
+    assert error["message"].endswith("it allows no token at this point")
+
+
 def schema_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
