@@ -127,6 +127,11 @@ ODD = [
     ("mistral", "[TOOL_CALLS]I cannot.", [("text", "I cannot.")]),
     ("mistral", "[TOOL_CALLS][1]", [("text", "[1]")]),
     ("gemma4", "<|tool_call>call:save", [("text", "call:save")]),
+    (
+        "gemma4",
+        '<|tool_call>call:save_note{due:10:30,meta:{test:unit:<|"|>a,b<|"|>}}<tool_call|>',
+        [note(due="10:30", meta={"test:unit": "a,b"})],
+    ),
     ("harmony", "No header.", [("text", "No header.")]),
 ]
 

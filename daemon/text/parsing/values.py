@@ -112,6 +112,12 @@ class Values:
         key = yield from self.text(":")
         yield from self._cursor.skip()
         yield from self._cursor.accept(":")
+        if self._fence:  # There keys are never quoted, even those with a colon, as in `test:unit`.
+            run = yield from self._cursor.take_until(*",{}[]", *self._quotes, *self._ends)
+            more, colon, value = run.rpartition(":")
+            if colon and value in ("", "true", "false", "null"):
+                key, run = f"{key}:{more}", value
+            self._cursor.put_back(run)
         return key
 
     def text(self, *ends: str) -> Reading[str]:
