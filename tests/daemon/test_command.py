@@ -3,6 +3,7 @@
 import shlex
 import signal
 import subprocess
+import time
 
 import httpx
 import openai
@@ -74,10 +75,13 @@ def test_the_printed_curl_line_works(tmp_path):
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_the_daemon(checkpoint, stop):
-    with serving(checkpoint) as daemon:
+    with serving(checkpoint, "--kv-cache", "64MiB") as daemon:
         worker = daemon.status()["worker_pid"]
         stream = daemon.chat(stream=True, max_tokens=29_000, extra_body={"ignore_eos": True})
         daemon.process.send_signal(stop)
+        while stop == signal.SIGINT and daemon.process.poll() is None:  # Ctrl-C, held down.
+            daemon.process.send_signal(stop)
+            time.sleep(0.005)
         if stop != signal.SIGKILL:
             with pytest.raises(openai.APIError, match="shutting down"):
                 list(stream)

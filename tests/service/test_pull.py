@@ -65,7 +65,7 @@ def test_another_programs_broken_download_is_completed(hub, env, home, lost):
 
 
 def test_a_models_life_from_pull_to_removal(hub):
-    with serving(None, command=[INSTALLED], env=hub.env) as daemon:
+    with serving(None, "--kv-cache", "8MiB", command=[INSTALLED], env=hub.env) as daemon:
         daemon.model = "acme/sharded"
         with pytest.raises(openai.NotFoundError, match="models pull"):
             daemon.chat()
