@@ -13,6 +13,7 @@ import numpy as np
 
 from treadle.models.kernels.dialect import METAL
 
+HERE = Path(__file__).parent
 GROUP_MEMORY_BYTES = 32 * 1024
 GROUP_THREADS = 1024
 BUFFERS = 31
@@ -22,9 +23,10 @@ ATTRIBUTES = {
     "simdgroup_index_in_threadgroup": "stand_in::current / 32",
     "threadgroup_position_in_grid": "stand_in::group",
 }
-FLAGS = [
-    *("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"),
-    *("-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-Wno-attributes", "-Wno-unknown-pragmas"),
+FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-U_FORTIFY_SOURCE"]
+KERNEL_FLAGS = [
+    *("-O1", "-nostdlib", "-fvisibility=hidden", "-fno-gnu-unique", "-fno-exceptions"),
+    *("-fno-strict-aliasing", "-Wno-attributes", "-Wno-unknown-pragmas"),
     *("-fsanitize=alignment,bounds,signed-integer-overflow", "-fsanitize-undefined-trap-on-error"),
 ]
 
@@ -35,16 +37,11 @@ class MetalError(Exception):
 
 @functools.cache
 def workshop():
-    """A scratch folder with the stand-in header, precompiled."""
+    """A scratch folder, and in it the library of threads that every kernel is linked to."""
     folder = tempfile.TemporaryDirectory()
-    header = Path(folder.name, "metal.h")
-    # The poison is not kept in a precompiled header, so that part is repeated in each source.
-    text, mark, rules = (
-        Path(__file__).with_name("metal_stand_in.h").read_text().partition("#pragma")
-    )
-    header.write_text(text)
-    subprocess.run(["g++", *FLAGS, "-c", "-x", "c++-header", header], check=True)
-    return folder, f'#include "metal.h"\n{mark}{rules}'
+    threads = Path(folder.name, "threads.so")
+    subprocess.run(["g++", *FLAGS, "-O2", HERE / "metal_threads.cpp", "-o", threads], check=True)
+    return folder, threads
 
 
 @functools.cache
@@ -60,14 +57,17 @@ def build(text):
         else:
             arguments.append(ATTRIBUTES[attribute])
     instance = re.search(rf"decltype\(({name}<.*?>)\)", text)[1]
-    folder, preamble = workshop()
-    source = f"""{preamble}{text}
+    folder, threads = workshop()
+    source = f"""#include "metal_stand_in.h"
+{text}
         extern "C" __attribute__((visibility("default")))
         const char* launch(void** buffers, uint x, uint y, uint threads) {{
-          return stand_in::dispatch(x, y, threads, [=] {{ {instance}({", ".join(arguments)}); }});
+          auto run = [](void** buffers) {{ {instance}({", ".join(arguments)}); }};
+          return stand_in::dispatch(x, y, threads, run, buffers);
         }}"""
     library = Path(tempfile.mkdtemp(dir=folder.name), "kernel.so")
-    command = ["g++", *FLAGS, "-I", folder.name, "-x", "c++", "-", "-o", library]
+    command = ["g++", *FLAGS, *KERNEL_FLAGS, "-I", HERE, "-x", "c++", "-", "-x", "none", threads]
+    command += ["-lgcc", "-o", library]
     result = subprocess.run(command, input=source, text=True, capture_output=True)
     if result.returncode:
         raise MetalError(result.stderr)

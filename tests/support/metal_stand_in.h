@@ -1,34 +1,26 @@
-// As much of Metal as our kernels use, for a C++ compiler. Each thread is a fibre, so SIMD
-// operations, barriers and group memory behave as on a GPU. A SIMD group runs as far as it can
-// before the next one starts, which makes a missing barrier show.
-#include <setjmp.h>
-#include <ucontext.h>
-
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <functional>
-#include <vector>
-
+// As much of Metal as our kernels use, for a C++ compiler. It includes nothing, and leaves the
+// threads to metal_threads.cpp, so that each of the many kernels compiles quickly.
 typedef unsigned int uint;
 typedef unsigned short ushort;
+typedef unsigned int uint32_t;
+typedef int int32_t;
 struct uint3 {
   uint x, y, z;
 };
 
 // As in Metal, nothing narrows to these two without a cast.
 struct bfloat16_t {
-  uint16_t bits;
+  ushort bits;
   bfloat16_t() = default;
   explicit bfloat16_t(float x) {
-    uint32_t wide;
-    std::memcpy(&wide, &x, 4);
+    uint wide;
+    __builtin_memcpy(&wide, &x, 4);
     bits = x != x ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
   }
   explicit operator float() const {
-    uint32_t wide = uint32_t(bits) << 16;
+    uint wide = uint(bits) << 16;
     float x;
-    std::memcpy(&x, &wide, 4);
+    __builtin_memcpy(&x, &wide, 4);
     return x;
   }
 };
@@ -42,93 +34,15 @@ struct float16_t {
 
 namespace stand_in {
 
-constexpr int LANES = 32, STACK_BYTES = 64 * 1024;
-enum Wait { NOTHING, LANE_OPERATION, GROUP_BARRIER, FINISHED };
+constexpr int LANES = 32;
+extern uint current;
+extern uint3 group;
 
-struct Fibre {
-  ucontext_t start;
-  jmp_buf resume;
-  bool started;
-  Wait wait;
-  int line;
-  float offered, received[LANES];
-};
-
-inline std::vector<Fibre> fibres;
-inline std::vector<char> stacks;
-inline std::function<void()> body;
-inline jmp_buf scheduler;
-inline uint current;
-inline uint3 group;
-
-inline void pause(Wait wait, int line) {
-  fibres[current].wait = wait;
-  fibres[current].line = line;
-  if (!_setjmp(fibres[current].resume)) _longjmp(scheduler, 1);
-}
-
-inline const float* exchange(float value, int line) {
-  fibres[current].offered = value;
-  pause(LANE_OPERATION, line);
-  return fibres[current].received;
-}
-
-inline void enter() {
-  for (;;) {
-    body();
-    pause(FINISHED, 0);
-  }
-}
-
-__attribute__((noinline)) inline void run_fibre(uint number) {
-  current = number;
-  if (_setjmp(scheduler)) return;
-  Fibre& fibre = fibres[current];
-  if (fibre.started) _longjmp(fibre.resume, 1);
-  fibre.started = true;
-  getcontext(&fibre.start);
-  fibre.start.uc_stack = {&stacks[current * STACK_BYTES], 0, STACK_BYTES};
-  makecontext(&fibre.start, enter, 0);
-  setcontext(&fibre.start);
-}
-
-inline bool wait_alike(uint first, uint count) {
-  for (uint i = first; i < first + count; i++) {
-    if (fibres[i].wait != fibres[first].wait || fibres[i].line != fibres[first].line) return false;
-  }
-  return true;
-}
-
-inline const char* run_group(uint threads) {
-  do {
-    for (uint first = 0; first < threads; first += LANES) {
-      do {
-        for (uint lane = 0; lane < LANES; lane++) run_fibre(first + lane);
-        if (!wait_alike(first, LANES)) return "the lanes of a SIMD group parted at a joint operation";
-        for (uint to = 0; to < LANES && fibres[first].wait == LANE_OPERATION; to++) {
-          for (uint from = 0; from < LANES; from++) {
-            fibres[first + to].received[from] = fibres[first + from].offered;
-          }
-        }
-      } while (fibres[first].wait == LANE_OPERATION);
-    }
-    if (!wait_alike(0, threads)) return "only some threads reached a barrier";
-  } while (fibres[0].wait == GROUP_BARRIER);
-  return nullptr;
-}
-
+void barrier(int line);
+// What every lane of this thread's SIMD group has offered.
+const float* exchange(float value, int line);
 // Returns what went wrong, if anything did.
-inline const char* dispatch(uint groups_x, uint groups_y, uint threads, std::function<void()> run) {
-  body = run;
-  fibres.assign(threads, Fibre{});
-  stacks.resize(threads * STACK_BYTES);
-  for (group.y = 0; group.y < groups_y; group.y++) {
-    for (group.x = 0; group.x < groups_x; group.x++) {
-      if (const char* fault = run_group(threads)) return fault;
-    }
-  }
-  return nullptr;
-}
+const char* dispatch(uint groups_x, uint groups_y, uint threads, void (*run)(void**), void** buffers);
 
 }  // namespace stand_in
 
@@ -137,7 +51,7 @@ namespace metal {
 enum class mem_flags { mem_threadgroup };
 
 inline void threadgroup_barrier(mem_flags, int line = __builtin_LINE()) {
-  stand_in::pause(stand_in::GROUP_BARRIER, line);
+  stand_in::barrier(line);
 }
 
 inline float simd_shuffle_xor(float x, ushort mask, int line = __builtin_LINE()) {
@@ -154,7 +68,7 @@ inline float simd_sum(float x, int line = __builtin_LINE()) {
 
 inline float simd_max(float x, int line = __builtin_LINE()) {
   const float* all = stand_in::exchange(x, line);
-  for (int lane = 0; lane < stand_in::LANES; lane++) x = std::fmax(x, all[lane]);
+  for (int lane = 0; lane < stand_in::LANES; lane++) x = all[lane] > x || x != x ? all[lane] : x;
   return x;
 }
 
@@ -170,12 +84,12 @@ Number min(Number a, Number b) {
 }
 
 namespace fast {
-inline float exp(float x) { return std::exp(x); }
+inline float exp(float x) { return __builtin_expf(x); }
 }  // namespace fast
 
 namespace precise {
-inline float log(float x) { return std::log(x); }
-inline float rsqrt(float x) { return 1 / std::sqrt(x); }
+inline float log(float x) { return __builtin_logf(x); }
+inline float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
 }  // namespace precise
 
 }  // namespace metal
