@@ -3,7 +3,8 @@
 import random
 from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import is_dataclass
 from functools import partial
 from itertools import count
@@ -27,6 +28,7 @@ from .plan import Piece
 # with many long spans, a long piece.
 _PROBES = ((0, 1), (16, 1), (127, 1), (4203, 8), (121, 135))
 _DECODING_PROBES = 3
+_PADDING_ROWS = 5
 _PAST_PAGES = 8
 # More than one, since the first `add_norm` adds to zeros, which would hide a fault in the sum.
 _CALLS_OF_A_KIND = 2
@@ -62,11 +64,8 @@ class _ComparedOps:
     """Any operation: gives the kernels' result, after comparing the first calls of each kind."""
 
     def __init__(self, pieces: Sequence[Piece], kernels: Kernels, pools: Pools) -> None:
-        tables = build_tables(pieces, pools.layout, sum(len(piece.tokens) for piece in pieces))
-        long_pieces = [piece for piece in pieces if is_long(piece)]
-        self._fused = FusedOps(kernels, pools.layout, pools.arrays, tables, long_pieces)
-        self._ours, self._theirs = pools, Pools(pools.layout)
-        self._plain = PlainOps(pieces, self._theirs)
+        self._pieces, self._kernels, self._ours = pieces, kernels, pools
+        self._fused = self._fused_ops(pieces, pools)
         self._calls = Counter[Hashable]()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -79,18 +78,30 @@ class _ComparedOps:
         if self._calls[kind] > _CALLS_OF_A_KIND:
             return getattr(self._fused, name)(*arguments)
         evaluate(arguments)  # And with them, earlier layers' writes.
-        self._theirs.arrays = {state: self._ours.arrays[state] * 1 for state in states}
-        evaluate(self._theirs.arrays)
-        got, expected = (getattr(ops, name)(*arguments) for ops in (self._fused, self._plain))
-        evaluate(got, expected)
-        dtype = arguments[0].dtype
-        for state in states:
-            stored = (pools.arrays[state] for pools in (self._ours, self._theirs))
-            _compare(f"the pool write of {name}", *stored, dtype=dtype)
-        pairs = [(got, expected)] if isinstance(got, mx.array) else zip(got, expected, strict=True)
-        for pair in pairs:
-            _compare(name, *pair, dtype=dtype)
+        before, theirs = _copy(self._ours, states), _copy(self._ours, states)
+        got = getattr(self._fused, name)(*arguments)
+        expected = getattr(PlainOps(self._pieces, theirs), name)(*arguments)
+        _compare_call(name, (got, self._ours), (expected, theirs), arguments[0].dtype)
+        if states and self._calls[kind] == 1:
+            self._check_padding(name, arguments, before)
         return got
+
+    def _check_padding(self, name: str, arguments: Sequence[Any], ours: Pools) -> None:
+        """The decoding rows alone, as in a large batch: the rows after them must leave no trace."""
+
+        def first(rows: int) -> list[Any]:
+            return [each[:rows] if isinstance(each, mx.array) else each for each in arguments]
+
+        pieces, theirs = self._pieces[:_DECODING_PROBES], _copy(ours, ours.arrays)
+        fused = self._fused_ops(pieces, ours, _PADDING_ROWS)
+        got = getattr(fused, name)(*first(len(pieces) + _PADDING_ROWS))[: len(pieces)]
+        expected = getattr(PlainOps(pieces, theirs), name)(*first(len(pieces)))
+        _compare_call(f"padded {name}", (got, ours), (expected, theirs), arguments[0].dtype)
+
+    def _fused_ops(self, pieces: Sequence[Piece], pools: Pools, padding: int = 0) -> FusedOps:
+        tables = build_tables(pieces, pools.layout, sum(len(p.tokens) for p in pieces) + padding)
+        long_pieces = [piece for piece in pieces if is_long(piece)]
+        return FusedOps(self._kernels, pools.layout, pools.arrays, tables, long_pieces)
 
     def _kind(self, value: object, states: list[int]) -> Hashable:
         """What tells one use of a kernel from another. It adds the states it meets to `states`."""
@@ -105,6 +116,26 @@ class _ComparedOps:
             layout.group_numbers[own[key]] if key in own else self._kind(each, states)
             for key, each in fields.items()
         )
+
+
+def _copy(pools: Pools, states: Iterable[int]) -> Pools:
+    twin = copy(pools)
+    twin.arrays = {state: pools.arrays[state] * 1 for state in states}
+    evaluate(twin.arrays)
+    return twin
+
+
+def _compare_call(
+    name: str, fused: tuple[Any, Pools], plain: tuple[Any, Pools], dtype: mx.Dtype
+) -> None:
+    """Each side is what an operation gave, and the pools that it wrote."""
+    (got, ours), (expected, theirs) = fused, plain
+    evaluate(got, expected)
+    for state, pool in theirs.arrays.items():
+        _compare(f"the pool write of {name}", ours.arrays[state], pool, dtype)
+    pairs = [(got, expected)] if isinstance(got, mx.array) else zip(got, expected, strict=True)
+    for pair in pairs:
+        _compare(name, *pair, dtype=dtype)
 
 
 def _compare(what: str, got: mx.array, expected: mx.array, dtype: mx.Dtype) -> None:

@@ -12,7 +12,6 @@ import pytest
 from support.checkpoints import folder_of
 from support.engines import DEVICE, ON_GPU, kernels
 from support.metal import STAND_IN, MetalError, metal_kernel
-from support.random_models import random_model
 from treadle.cache.layout import Layout, PagedRows
 from treadle.cache.pools import Pools
 from treadle.models import device
@@ -28,6 +27,7 @@ from treadle.models.ops.interface import GELU, SILU, Activation, Heads, Norm, Ro
 from treadle.models.ops.plain import PlainOps
 from treadle.models.ops.tables import build_tables, is_long
 from treadle.models.plan import Piece
+from treadle.scheduler.diagnosis import random_model
 
 TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
 without_gpu = pytest.mark.skipif(ON_GPU, reason="tests the stand-in for Metal")
@@ -199,7 +199,8 @@ REAL_HEADS = {
     | {"sliding_window_pattern": 2, "num_key_value_heads": 1, "attention_k_eq_v": True}
     | {"intermediate_size": 64, "hidden_size_per_layer_input": 0},
     "delta": SMALL
-    | {"model_type": "qwen3_5_text", "linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    | {"model_type": "qwen3_5_text", "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    | {"num_key_value_heads": 1, "intermediate_size": 64},
     "latent": SMALL
     | {"model_type": "deepseek_v4", "num_hidden_layers": 2, "compress_ratios": [4, 128]}
     | {"q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "index_n_heads": 8, "index_topk": 20}
@@ -235,10 +236,12 @@ def test_padding_rows_write_nothing(name):
         assert_close(padded, alone, "float32")
 
 
-def test_the_load_check_passes_sound_kernels():
-    model = load_model(folder_of("qwen3"))
-    check_kernels(model, kernels(), compiled=ON_GPU)
-    assert device.choose_forward(model, DEVICE).warning is None
+def test_sound_kernels_are_chosen(monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(mx, "compile", lambda step: step)  # The stand-in cannot be traced.
+    gpu = dataclasses.replace(DEVICE, dialect=kernels().dialect)
+    choice = device.choose_forward(load_model(folder_of("qwen3")), gpu)
+    assert (choice.operations, choice.warning) == ("fused", None)
 
 
 def sabotage(monkeypatch, old, new):
@@ -255,6 +258,19 @@ def sabotage(monkeypatch, old, new):
         ("qwen3", "low * cosine - high * sine", "low * cosine + high * sine", "write of attend"),
         ("qwen3", "weight[h] *= fade;", "", "^attend"),
         ("qwen3", "value = from[KV * PACKS + pack];", "value = key;", "^attend"),
+        ("qwen3", "= slots[group_x];", "= slots[group_x] < 0 ? 0 : slots[group_x];", "padded att"),
+        (
+            "qwen3_next",
+            "runs[group_x * 4 + 3];",
+            "MAX(float(runs[group_x * 4 + 3]), 0.0f);",
+            "padded",
+        ),
+        (
+            "deepseek_v4",
+            "start = token_starts[group_x], p",
+            "start = MAX(float(token_starts[group_x]), 0.0f), p",
+            "padded",
+        ),
         ("qwen3_next", "T(recent[i][t])", "T(recent[i][0])", "write of delta_net"),
         ("qwen3_next", "* z * SIGMOID(z)", "* z", "^delta_net"),
         ("qwen3_next", "expert = winner;", "expert = pick;", "route"),

@@ -42,9 +42,10 @@ def test_a_decode_step_needs_no_more_memory_with_a_larger_pool(operations):
     assert large_extra < small_extra + 2**20
 
 
+@real_operations
 @pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v4"])
-def test_other_kinds_of_state_are_written_in_place_too(name):
-    engine = decoding_engine("fused" if ON_GPU else "numpy", 2**22, name)
+def test_other_kinds_of_state_are_written_in_place_too(name, operations):
+    engine = decoding_engine(operations, 2**22, name)
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     for _ in range(8):
