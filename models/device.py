@@ -1,9 +1,10 @@
 """The machine's back end: its settings, its memory, and the fastest operations proven on it."""
 
 import os
+import shlex
 import sys
 from dataclasses import dataclass
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 
 import mlx.core as mx
@@ -97,7 +98,12 @@ def _unused_cuda_warning() -> str | None:
         version = metadata.version("mlx-cuda-13")
     except metadata.PackageNotFoundError:
         return None
+    if util.find_spec("pip"):
+        install = [sys.executable, "-m", "pip", "install"]
+    else:  # uv's environments have no pip.
+        install = ["uv", "pip", "install", "--python", sys.executable]
+    command = shlex.join([*install, "--force-reinstall", "--no-deps", f"mlx-cuda-13=={version}"])
     return (
-        "MLX's CUDA package is installed but no GPU is in use; if this machine has one, run "
-        f"pip install --force-reinstall --no-deps mlx-cuda-13=={version}"
+        "MLX's CUDA package is installed but no GPU is in use; "
+        f"if this machine has one, run {command}"
     )
