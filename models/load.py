@@ -3,7 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 
-from .checkpoint.folder import Json, read_json, text_settings
+from .checkpoint.folder import CheckpointError, Json, read_json, text_settings
 from .checkpoint.weights import Weights, read_tensors
 from .families import module_for
 from .model import Model
@@ -22,10 +22,12 @@ def load_model(folder: Path, *, through_numpy: bool = False) -> Model:
 
 def build_model(config: Json, weights: Weights) -> Model:
     """The language model alone, under the names that it has when it stands alone."""
-    family = import_module(module_for(config))
+    family, settings = import_module(module_for(config)), text_settings(config)
+    if module_for(settings) != family.__name__:
+        raise CheckpointError(f"{config['model_type']} cannot wrap {settings['model_type']}")
     weights.skip(_OTHER_SENSES)
     weights.rename(r"^model\.language_model\.", "model.")
     weights.rename(r"^language_model\.", "")
-    model: Model = family.build(text_settings(config), weights)
+    model: Model = family.build(settings, weights)
     weights.finish()
     return model

@@ -3,13 +3,14 @@
 import json
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 from safetensors import SafetensorError, safe_open
 
 T = TypeVar("T")
 Json = dict[str, Any]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class CheckpointError(Exception):
@@ -47,7 +48,10 @@ def text_settings(config: Json) -> Json:
         return config
     shared = ("model_type", "tie_word_embeddings", "dtype", "torch_dtype")
     outer = {key: config[key] for key in shared if key in config}
-    return outer | parse(config["text_config"] or {}, Json, "config.json, text_config")
+    settings = outer | parse(config["text_config"] or {}, Json, "config.json, text_config")
+    if outer.get("tie_word_embeddings"):  # The head is the wrapper's, whatever the inner part says.
+        settings["tie_word_embeddings"] = outer["tie_word_embeddings"]
+    return settings
 
 
 class _ShardIndex(msgspec.Struct):

@@ -71,6 +71,22 @@ class Weights:
                 raise CheckpointError(f"{self._spelt(old)} repeats the tensor {self._spelt(new)}")
             self._tensors[new], self._spellings[new] = tensor, self._spelt(old)
 
+    def are_equal(self, module: str, other: str) -> bool:
+        """Whether two matrices are stored alike and hold the same numbers. This reads both."""
+
+        def agree(part: str) -> bool:
+            ours, theirs = (self._tensors.get(f"{name}.{part}") for name in (module, other))
+            if ours is None or theirs is None:
+                return ours is theirs
+            return bool(mx.array_equal(ours, theirs))
+
+        return all(map(agree, ("scales", "biases", "weight")))
+
+    def avoid_float16(self) -> None:
+        """For a model whose activations pass 65,504. Call it before any tensor is taken."""
+        if self.dtype == mx.float16:
+            self.dtype = mx.bfloat16
+
     def convert(self, name: str, change: Callable[[mx.array], mx.array]) -> None:
         tensor = self._take(name)
         try:

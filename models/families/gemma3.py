@@ -5,7 +5,7 @@ from typing import Literal
 
 import mlx.core as mx
 
-from ..checkpoint.folder import Json, parse
+from ..checkpoint.folder import Json, Positive, parse
 from ..checkpoint.weights import Weights
 from ..layers.attention import Attention, AttentionStyle
 from ..layers.builder import Builder, Count, DecoderConfig
@@ -42,7 +42,7 @@ class GemmaConfig(DecoderConfig, kw_only=True):
 
 class Config(GemmaConfig, kw_only=True):
     sliding_window: Count | None = 4096
-    query_pre_attn_scalar: float = 256
+    query_pre_attn_scalar: Positive = 256
     rope_local_base_freq: float = 1e4
     attn_logit_softcapping: None = None
 
@@ -93,10 +93,11 @@ class Gemma(LanguageModel):
 
 def build(fields: Json, weights: Weights) -> Model:
     config = parse(fields, Config)
+    weights.avoid_float16()
     builder = Builder(config, weights, shifts_norms=True)
 
-    def rope(kind: str, otherwise: Json, theta: float) -> Rope:
-        own = rope_fields_for(kind, fields, otherwise)
+    def rope(kind: str, older: Json, theta: float) -> Rope:
+        own = older | rope_fields_for(kind, fields, {})
         return Rope(own, config.head_size, config.max_position_embeddings, theta)
 
     full = rope("full_attention", fields, 1e6)

@@ -18,6 +18,11 @@ from ..ops.interface import GELU, Norm, Ops, Routing
 from . import gemma3
 
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+_UNIFIED_DEFAULTS = {
+    "hidden_size_per_layer_input": 0,
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+}
 
 
 class _HeadShape(Struct, forbid_unknown_fields=True):
@@ -143,8 +148,7 @@ class GemmaWithLayerInputs(gemma3.Gemma):
 
 def build(fields: Json, weights: Weights) -> Model:
     is_unified = str(fields["model_type"]).startswith("gemma4_unified")
-    defaults = {"hidden_size_per_layer_input": 0, "sliding_window": 1024} if is_unified else {}
-    config = parse(defaults | fields, Config)
+    config = parse(_UNIFIED_DEFAULTS | fields if is_unified else fields, Config)
     builder = Builder(config, weights)
     weights.rename(r"\.experts\.switch_glu\.", ".experts.")
     weights.rename(r"(\.experts\.\w+_proj)$", r"\1.weight")

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from ..checkpoint.folder import Json, parse
+from ..checkpoint.folder import Json, Positive, parse
 from ..checkpoint.weights import Weights
 from ..layers.attention import Attention, AttentionStyle
 from ..layers.builder import Builder, Count, DecoderConfig
@@ -12,17 +12,21 @@ from ..layers.rope import Rope
 from ..model import Model
 from ..ops.interface import Activation, Routing
 
+_YARN = {"type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False}
+
 
 class Config(DecoderConfig, kw_only=True):
     intermediate_size: Count
     num_local_experts: Count
     num_experts_per_tok: Count = 4
+    num_key_value_heads: Count | None = 8
     head_dim: Count | None = 64
     max_position_embeddings: Count = 131072
     sliding_window: Count | None = 128
-    rms_norm_eps: float = 1e-5
+    rms_norm_eps: Positive = 1e-5
     attention_bias: bool = True
-    swiglu_limit: float = 7.0
+    swiglu_alpha: Positive = 1.702
+    swiglu_limit: Positive = 7.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,8 +46,10 @@ def build(fields: Json, weights: Weights) -> Model:
     config = parse(fields, Config)
     builder = Builder(config, weights)
     _respell(weights)
+    if fields.get("rope_parameters") is None and not fields.get("rope_scaling"):
+        fields = fields | {"rope_scaling": _YARN}
     rope = Rope(fields, config.head_size, config.max_position_embeddings, theta=1.5e5)
-    activation = Activation(slope=1.702, limit=config.swiglu_limit, up_offset=1.0)
+    activation = Activation(slope=config.swiglu_alpha, limit=config.swiglu_limit, up_offset=1.0)
     count = config.num_local_experts
 
     def layers_of(layer: int, name: str) -> tuple[Layer, Layer]:

@@ -8,6 +8,21 @@ from ..layers.decoder import DenseConfig, dense_decoder
 from ..layers.rope import Rope
 from ..model import Model
 
+# Not in `Config`, so that a null still means no window, or as many KV heads as query heads.
+_DEFAULTS: dict[str, Json] = {
+    "llama": {},
+    "mistral": {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    },
+    "smollm3": {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "tie_word_embeddings": True,
+    },
+}
+
 
 class Config(DenseConfig, kw_only=True):
     model_type: str
@@ -32,9 +47,8 @@ class Config(DenseConfig, kw_only=True):
 
 
 def build(fields: Json, weights: Weights) -> Model:
-    is_smollm3 = fields["model_type"] == "smollm3"
-    config = parse({"tie_word_embeddings": is_smollm3} | fields, Config)
-    theta = 2e6 if is_smollm3 else 1e4
+    config = parse(_DEFAULTS[fields["model_type"]] | fields, Config)
+    theta = 2e6 if config.model_type == "smollm3" else 1e4
     rope = Rope(fields, config.head_size, config.max_position_embeddings, theta)
 
     def style_of(layer: int) -> AttentionStyle:

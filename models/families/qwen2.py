@@ -8,6 +8,8 @@ from ..layers.decoder import DenseConfig, dense_decoder
 from ..layers.rope import Rope
 from ..model import Model
 
+DEFAULTS: Json = {"sliding_window": 4096}  # Not in `Config`, so that a null still means no window.
+
 
 class Config(DenseConfig, kw_only=True):
     max_position_embeddings: Count = 32768
@@ -22,7 +24,7 @@ class Config(DenseConfig, kw_only=True):
 
 
 def build(fields: Json, weights: Weights) -> Model:
-    config = parse(fields, Config)
+    config = parse(DEFAULTS | fields, Config)
     rope = Rope(fields, config.head_size, config.max_position_embeddings, theta=1e4)
 
     def style_of(layer: int) -> AttentionStyle:

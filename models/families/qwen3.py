@@ -20,7 +20,7 @@ def attention_style(config: DecoderConfig, rope: Rope, window: int | None) -> At
 
 
 def build(fields: Json, weights: Weights) -> Model:
-    config = parse(fields, Config)
+    config = parse(qwen2.DEFAULTS | fields, Config)
     rope = Rope(fields, config.head_size, config.max_position_embeddings, theta=1e4)
     return dense_decoder(
         config, weights, lambda layer: attention_style(config, rope, config.window_of(layer))

@@ -9,15 +9,17 @@ from ..layers.mlp import Experts, GatedMLP, SparseMLP, check_choice, router
 from ..layers.rope import Rope
 from ..model import Model
 from ..ops.interface import Routing
+from . import qwen2
 from .qwen3 import attention_style
 
 
 class Config(DecoderConfig, kw_only=True):
+    num_key_value_heads: Count | None = 4
     max_position_embeddings: Count = 32768
     use_sliding_window: bool = False
     intermediate_size: Count = 6144
-    num_experts: Amount = 0
-    num_local_experts: Amount = 0  # The same, as transformers saves it.
+    num_experts: Amount | None = None
+    num_local_experts: Amount = 128  # The same, as transformers saves it.
     num_experts_per_tok: Count = 8
     moe_intermediate_size: Count = 768
     shared_expert_intermediate_size: Amount = 0
@@ -32,7 +34,7 @@ class Config(DecoderConfig, kw_only=True):
 
     @property
     def experts(self) -> int:
-        return self.num_experts or self.num_local_experts
+        return self.num_local_experts if self.num_experts is None else self.num_experts
 
     def is_sparse(self, layer: int) -> bool:
         in_turn = (layer + 1) % self.decoder_sparse_step == 0
@@ -61,7 +63,7 @@ def feed_forward(builder: Builder[Config], layer: int, name: str) -> Layer:
 
 
 def build(fields: Json, weights: Weights) -> Model:
-    config = parse(fields, Config)
+    config = parse(qwen2.DEFAULTS | fields, Config)
     builder = Builder(config, weights)
     respell_experts(weights)
     rope = Rope(fields, config.head_size, config.max_position_embeddings, theta=1e4)

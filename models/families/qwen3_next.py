@@ -20,6 +20,17 @@ from .qwen3 import attention_style
 
 # On CUDA, MLX's fast quantized product takes only multiples of this many outputs.
 _ROW_MULTIPLE = 128
+_SPARSE = {
+    "num_key_value_heads": 2,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_DEFAULTS: dict[str, Json] = {
+    "qwen3_next": _SPARSE
+    | {"intermediate_size": 5632, "num_local_experts": 512, "num_experts_per_tok": 10},
+    "qwen3_5": {"intermediate_size": 12288, "num_local_experts": 0},
+    "qwen3_5_moe": _SPARSE | {"num_local_experts": 256},
+}
 
 
 class Config(qwen3_moe.Config, kw_only=True):
@@ -111,15 +122,15 @@ def _projections(builder: Builder[Config], name: str) -> list[Stored]:
 
 
 def build(fields: Json, weights: Weights) -> Model:
-    config = parse(fields, Config)
+    config = parse(_DEFAULTS[fields["model_type"].removesuffix("_text")] | fields, Config)
+    config.norm_topk_prob |= config.model_type != "qwen3_next"  # The others have no such setting.
     weights.skip(r"^(model\.)?mtp\.")
     qwen3_moe.respell_experts(weights)
     # Converting for MLX shifts the norms and turns the filters, so the one tells of the other.
     filters = weights.shape_of(f"model.layers.{config.linear_layers[0]}.linear_attn.conv1d.weight")
     is_raw = not filters or filters[-1] != 1
     builder = Builder(config, weights, shifts_norms=is_raw)
-    rope_fields = {"partial_rotary_factor": 0.25} | fields
-    rope = Rope(rope_fields, config.head_size, config.max_position_embeddings, theta=1e4)
+    rope = Rope(fields, config.head_size, config.max_position_embeddings, theta=1e4, share=0.25)
     style = replace(attention_style(config, rope, window=None), gated=True)
 
     def layers_of(layer: int, name: str) -> tuple[Layer, Layer]:

@@ -5,6 +5,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from ...cache.layout import State
+from ..checkpoint.folder import Positive
 from ..checkpoint.weights import Weights
 from ..ops.interface import Norm
 
@@ -20,8 +21,8 @@ class DecoderConfig(Struct, kw_only=True):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     max_position_embeddings: Count = 2048
-    rms_norm_eps: float = 1e-6
-    hidden_act: Literal["silu"] = "silu"
+    rms_norm_eps: Positive = 1e-6
+    hidden_act: Literal["silu", "swish"] = "silu"
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     layer_types: list[str] | None = None
@@ -30,6 +31,8 @@ class DecoderConfig(Struct, kw_only=True):
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        if not self.head_size:
+            raise ValueError("hidden_size is less than num_attention_heads")
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types does not have num_hidden_layers entries")
         if unknown := set(self.layer_types or ()) - set(self.known_layer_types):

@@ -25,9 +25,12 @@ class LanguageModel:
         config, weights = builder.config, builder.weights
         self.vocab_size, self.max_positions = config.vocab_size, max_positions
         self.states = builder.states
+        is_tied = config.tie_word_embeddings and (
+            "lm_head.weight" not in weights or weights.are_equal("lm_head", "model.embed_tokens")
+        )
         self.embedding = weights.matrix("model.embed_tokens", self.vocab_size, builder.width)
         self.norm = builder.norm("model.norm")
-        if config.tie_word_embeddings:
+        if is_tied:
             weights.skip(r"^lm_head\.")
             self.head = self.embedding
         else:

@@ -2,31 +2,32 @@
 
 import math
 from collections.abc import Callable
+from typing import Annotated
 
 import mlx.core as mx
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from ..checkpoint.folder import CheckpointError, Json, parse
+from ..checkpoint.folder import CheckpointError, Json, Positive, parse
 
 Frequencies = NDArray[np.float64]
 
 
 class _Settings(Struct):
-    rope_theta: float
+    rope_theta: Annotated[float, Meta(gt=1)]
     rope_type: str
     max_position_embeddings: int
-    original_max_position_embeddings: int
-    partial_rotary_factor: float = 1.0
-    factor: float | None = None
+    original_max_position_embeddings: Annotated[int, Meta(gt=0)]
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)]
+    factor: Annotated[float, Meta(gt=0, le=2**20)] | None = None
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
     truncate: bool = True
 
     @property
@@ -35,20 +36,31 @@ class _Settings(Struct):
 
 
 class Rope:
-    """Turns dimensions i and i + size / 2 of a head together. Those past `size` are left."""
+    """Turns dimensions i and i + size / 2 of a head together. Those past `size` are left.
 
-    def __init__(self, config: Json, head_size: int, max_positions: int, theta: float) -> None:
-        settings = _read_settings(config, max_positions, theta)
+    `theta` and `share` are the family's defaults. One that gives no `share` always turns whole
+    heads, whatever `partial_rotary_factor` says.
+    """
+
+    def __init__(
+        self,
+        config: Json,
+        head_size: int,
+        max_positions: int,
+        theta: float,
+        share: float | None = None,
+    ) -> None:
+        settings = _read_settings(config, max_positions, theta, share or 1)
         if settings.rope_type not in _SCALINGS:
             raise CheckpointError(
                 f"RoPE scaling of type {settings.rope_type!r} is not supported "
                 f"(supported: {', '.join(_SCALINGS)})"
             )
-        if not 0 < settings.partial_rotary_factor <= 1:
-            raise CheckpointError("config.json: partial_rotary_factor is not between 0 and 1")
         # The proportional kind pairs dimensions over the whole head, and stops the slower pairs.
-        share = 1 if settings.rope_type == "proportional" else settings.partial_rotary_factor
-        self.size = int(head_size * share)
+        is_whole = share is None or settings.rope_type == "proportional"
+        self.size = head_size if is_whole else int(head_size * settings.partial_rotary_factor)
+        if self.size % 2 or not self.size:
+            raise CheckpointError(f"config.json: RoPE cannot pair {self.size} dimensions of a head")
         base = settings.rope_theta ** -(np.arange(0, self.size, 2) / self.size)
         self._frequencies = mx.array(_SCALINGS[settings.rope_type](base, settings), mx.float32)
         self._magnitude = 1.0
@@ -71,8 +83,8 @@ def rope_fields_for(kind: str, config: Json, otherwise: Json) -> Json:
     return {"rope_parameters": own} if own else otherwise
 
 
-def _read_settings(config: Json, max_positions: int, theta: float) -> _Settings:
-    """From either dialect: `rope_parameters`, or `rope_theta` beside `rope_scaling`."""
+def _read_settings(config: Json, max_positions: int, theta: float, share: float) -> _Settings:
+    """From `rope_parameters`, or `rope_theta` beside `rope_scaling`, or the one over the other."""
     given = {
         "rope_theta": config.get("rope_theta"),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
@@ -81,6 +93,7 @@ def _read_settings(config: Json, max_positions: int, theta: float) -> _Settings:
         given |= parse(config.get(key) or {}, Json, f"config.json, {key}")
     defaults = {
         "rope_theta": theta,
+        "partial_rotary_factor": share,
         "rope_type": given.get("type", "default"),
         "max_position_embeddings": max_positions,
         "original_max_position_embeddings": max_positions,

@@ -3,14 +3,13 @@ import numpy as np
 import pytest
 
 from support.checkpoints import NAMES, copy_checkpoint, folder_of, reference_of
-from support.engines import OPERATIONS, engine_for, run
+from support.engines import OPERATIONS, prompt_logprobs
 from treadle.models.checkpoint.folder import CheckpointError, identity, read_json
 from treadle.models.checkpoint.weights import Weights, read_tensors
 from treadle.models.families.deepseek_v4.storage import respell
 from treadle.models.layers.linear import Joined, QuantizedMatrix
 from treadle.models.layers.rope import Rope
 from treadle.models.load import build_model, load_model
-from treadle.scheduler.jobs import Submit
 
 
 def rewrite_tensors(folder, change):
@@ -72,10 +71,28 @@ def test_half_precision_stays_near_the_reference(tmp_path, operations, dtype, me
         },
     )
     assert load_model(folder).states[0].dtype == dtype
-    request = Submit(id=0, prompt=reference["prompt"], max_tokens=0, score_prompt=True)
-    (outputs,) = run(engine_for(folder, operations), request)
-    scores = [score.logprob for output in outputs for score in output.prompt_scores]
-    assert np.abs(np.subtract(scores, reference["prompt_logprobs"])).mean() < mean_error
+    scores = prompt_logprobs(folder, operations, reference["prompt"])
+    assert np.abs(scores - reference["prompt_logprobs"]).mean() < mean_error
+
+
+# The mean error of transformers itself in bfloat16. For a published spelling, on the saved one.
+@pytest.mark.parametrize(
+    ("name", "their_error"),
+    [
+        ("gemma4-shared", 0.037),
+        ("qwen3_5", 0.011),
+        ("gpt_oss-published", 0.13),
+        ("deepseek_v4-published", 0.022),
+    ],
+)
+def test_bfloat16_costs_about_what_it_costs_transformers(tmp_path, name, their_error):
+    def narrowed(tensor):
+        return tensor.astype(mx.bfloat16) if tensor.dtype == mx.float32 else tensor
+
+    folder, reference = copy_checkpoint(name, tmp_path / "model"), reference_of(name)
+    rewrite_tensors(folder, lambda found: {key: narrowed(each) for key, each in found.items()})
+    scores = prompt_logprobs(folder, "plain", reference["prompt"])
+    assert np.abs(scores - reference["prompt_logprobs"]).mean() < 2 * their_error
 
 
 def test_changed_weights_have_another_identity(tmp_path):
@@ -122,6 +139,43 @@ def test_an_unknown_or_missing_tensor_is_named(name):
         loaded_after(name, lambda tensors: tensors.update({f"{last}_too": mx.ones(1)}))
     with pytest.raises(CheckpointError, match=r"lacks the tensor model\.layers\.1\."):
         loaded_after(name, lambda tensors: tensors.pop(last))
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix"), [("smollm3", ""), ("gemma3-quantized", "language_model.")]
+)
+def test_a_tied_model_uses_the_files_own_head_only_if_it_differs(name, prefix):
+    def with_head(order):
+        def add(tensors):
+            for key in [key for key in tensors if "embed_tokens." in key]:
+                tensors[f"{prefix}lm_head.{key.rpartition('.')[2]}"] = tensors[key][order]
+
+        return loaded_after(name, add)
+
+    same, flipped = with_head(mx.arange(320)), with_head(319 - mx.arange(320))
+    assert same.head is same.embedding
+    hidden = mx.random.normal((1, 64))
+    np.testing.assert_allclose(flipped.logits(hidden), same.logits(hidden)[:, ::-1], atol=1e-5)
+
+
+def test_a_wrapper_may_tie_the_head_of_its_language_model(tmp_path):
+    text = read_json(folder_of("qwen3_5") / "config.json")["text_config"]
+    text["tie_word_embeddings"] = False
+    model = load_model(copy_checkpoint("qwen3_5", tmp_path / "model", text_config=text))
+    assert model.head is model.embedding
+
+
+def test_gemma3_in_float16_survives_a_residual_of_its_real_size(tmp_path):
+    def loud(tensors):
+        norms = [name for name in tensors if "post_" in name]
+        tensors |= {name: tensors[name] + 30000 for name in norms}
+        return {name: tensor.astype(mx.float16) for name, tensor in tensors.items()}
+
+    folder = copy_checkpoint("gemma3", tmp_path / "model")
+    rewrite_tensors(folder, loud)
+    narrow = prompt_logprobs(folder, "plain", list(range(40)))
+    rewrite_tensors(folder, lambda found: {name: t.astype(mx.float32) for name, t in found.items()})
+    assert np.abs(narrow - prompt_logprobs(folder, "plain", list(range(40)))).mean() < 0.03
 
 
 def test_a_token_cannot_be_routed_past_the_last_expert():

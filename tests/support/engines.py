@@ -4,6 +4,7 @@ import shutil
 from collections import defaultdict
 from functools import cache
 
+import numpy as np
 import pytest
 
 from support.metal import STAND_IN
@@ -18,6 +19,7 @@ from treadle.models.load import load_model
 from treadle.models.ops.cpu import CpuOps
 from treadle.models.runner import Runner
 from treadle.scheduler.engine import Engine
+from treadle.scheduler.jobs import Submit
 from treadle.scheduler.policy import Limits, Scheduler
 
 DEVICE = open_device()
@@ -63,6 +65,12 @@ def run(engine, *requests):
             outputs[output.id].append(output)
         audit(engine.scheduler.cache)
     return [outputs[request.id] for request in requests]
+
+
+def prompt_logprobs(folder, operations, prompt):
+    request = Submit(id=0, prompt=prompt, max_tokens=0, score_prompt=True)
+    (outputs,) = run(engine_for(folder, operations), request)
+    return np.array([score.logprob for output in outputs for score in output.prompt_scores])
 
 
 def tokens_of(outputs):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ...checkpoint.folder import Json, parse
+from ...checkpoint.folder import CheckpointError, Json, Positive, parse
 from ...layers.builder import Amount, Count, DecoderConfig
 from ...layers.mlp import check_choice
 from ...layers.rope import Rope, rope_fields_for
@@ -21,11 +21,14 @@ class Config(DecoderConfig, kw_only=True):
     q_lora_rank: Count = 1024
     o_lora_rank: Count = 1024
     o_groups: Count = 8
-    qk_rope_head_dim: Count = 64
+    qk_rope_head_dim: Count | None = None
+    partial_rotary_factor: Positive | None = None  # The same, as a share of the head.
     rope_theta: float = 1e4
     compress_rope_theta: float = 1.6e5
     compress_ratios: tuple[Literal[0, 4, 128], ...] = ()  # The draft layer's comes last.
     compress_rates: dict[str, Count] | None = None
+    compress_rate_csa: Count | None = None
+    compress_rate_hca: Count | None = None
     index_n_heads: Count = 64
     index_head_dim: Count = 128
     index_topk: Count = 512
@@ -38,7 +41,7 @@ class Config(DecoderConfig, kw_only=True):
     moe_intermediate_size: Count = 2048
     scoring_func: Literal["sqrtsoftplus"] = "sqrtsoftplus"
     routed_scaling_factor: float = 1.5
-    swiglu_limit: float = 10.0
+    swiglu_limit: Positive = 10.0
     num_hash_layers: Amount = 3
     mlp_layer_types: tuple[Literal["hash_moe", "moe"], ...] = ()
 
@@ -66,7 +69,8 @@ class Config(DecoderConfig, kw_only=True):
         return self.layer_types[layer]
 
     def rate_of(self, layer_type: str) -> int:
-        return ({SPARSE: 4, HEAVY: 128} | (self.compress_rates or {}))[layer_type]
+        older = self.compress_rate_csa if layer_type == SPARSE else self.compress_rate_hca
+        return older or ({SPARSE: 4, HEAVY: 128} | (self.compress_rates or {}))[layer_type]
 
     def routes_by_token(self, layer: int) -> bool:
         if self.mlp_layer_types:
@@ -75,10 +79,14 @@ class Config(DecoderConfig, kw_only=True):
 
     def ropes(self, fields: Json) -> tuple[Rope, Rope]:
         """For layers that have only a window, and for those that compress."""
-        share = {"partial_rotary_factor": self.qk_rope_head_dim / self.head_size}
+        share = self.qk_rope_head_dim / self.head_size if self.qk_rope_head_dim else 1 / 8
+        share = self.partial_rotary_factor or share
         scaling = parse(fields.get("rope_scaling") or fields.get("rope_parameters") or {}, Json)
         stretched = {"attention_factor": 1.0} | scaling | {"rope_theta": self.compress_rope_theta}
-        plain = rope_fields_for("main", fields, share)
-        compressed = rope_fields_for("compress", fields, share | {"rope_scaling": stretched})
-        shape = self.head_size, self.max_position_embeddings, self.rope_theta
-        return Rope(plain, *shape), Rope(compressed, *shape)
+        plain = rope_fields_for("main", fields, {})
+        compressed = rope_fields_for("compress", fields, {"rope_scaling": stretched})
+        shape = self.head_size, self.max_position_embeddings, self.rope_theta, share
+        ropes = Rope(plain, *shape), Rope(compressed, *shape)
+        if self.index_head_dim % 2 or self.index_head_dim < ropes[1].size:
+            raise CheckpointError("config.json: index_head_dim is odd, or less than RoPE turns")
+        return ropes
