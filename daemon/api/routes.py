@@ -28,7 +28,8 @@ class _Routes:
 
     async def models(self) -> Response:
         cards = [await self._card(name) for name in await self._catalog.names()]
-        return json_response({"object": "list", "data": cards})
+        # Codex looks for `models`, its own kind of description, and uses defaults for the rest.
+        return json_response({"object": "list", "data": cards, "models": []})
 
     async def model(self, name: str) -> Response:
         return json_response(await self._card(name))

@@ -21,6 +21,7 @@ def test_health_and_models(daemon):
     (card,) = daemon.client.models.list()
     assert (card.id, card.max_model_len) == (daemon.model, 30_000)
     assert daemon.client.models.retrieve(daemon.model) == card
+    assert daemon.http.get("/v1/models").json()["models"] == []
 
 
 def test_replies_fit_the_sdks_schemas(daemon):
