@@ -113,16 +113,20 @@ class PrefixCache:
             for shelf, table in self._tables(lease)
         ]
         if any(missing):
-            resizes = self.pages.make_room([len(places) for places in missing])
-            if resizes is None:
+            if not self.make_room([len(places) for places in missing]):
                 return False
-            self._follow(resizes)
             for (shelf, table), places in zip(self._tables(lease), missing, strict=True):
                 for place in places:
                     _extend(table, place + 1)
                     table[place] = self.pages.take(shelf)
         lease.reserved = end
         return True
+
+    def make_room(self, needs: list[int]) -> bool:
+        """Provide `needs[n]` free pages in group n, or change nothing. It may move any page."""
+        resizes = self.pages.make_room(needs)
+        self._follow(resizes or [])
+        return resizes is not None
 
     def commit(self, lease: Lease, count: int) -> None:
         """Record that a step has computed the next `count` tokens."""

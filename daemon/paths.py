@@ -12,6 +12,7 @@ class Paths:
     config: Path
     socket: Path
     logs: Path
+    cache: Path
 
     @property
     def log(self) -> Path:
@@ -26,9 +27,10 @@ class Paths:
 def find_paths() -> Paths:
     if home := os.environ.get("TREADLE_HOME"):
         config = state = Path(home).expanduser().absolute()
-        logs = state / "logs"
+        logs, cache = state / "logs", state / "cache"
     else:
         config = platformdirs.user_config_path("treadle")
         state = platformdirs.user_state_path("treadle")
         logs = platformdirs.user_log_path("treadle")
-    return Paths(config / "config.toml", state / "control.sock", logs)
+        cache = platformdirs.user_cache_path("treadle")
+    return Paths(config / "config.toml", state / "control.sock", logs, cache)

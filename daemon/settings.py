@@ -11,6 +11,8 @@ Size = Annotated[int, Meta(gt=0, title="size")]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Interval = Annotated[float, Meta(ge=0.01, le=1e9)]
 Name = Annotated[str, Meta(min_length=1)]
+DraftDepth = Annotated[int, Meta(ge=0, le=7)]
+KvBits = Literal[8, 16]
 
 # A service manager waits a little longer than this before it kills the daemon.
 LONGEST_DRAIN_SECONDS = 50
@@ -21,6 +23,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 
     pinned: bool = False
     kv_cache: Size | None = None
+    kv_bits: KvBits | None = None
+    draft: Name | None = None
+    draft_depth: DraftDepth | None = None
     kernels: bool | None = None
     idle_seconds: Seconds | None = None
     tool_format: str | None = None
@@ -37,6 +42,12 @@ class Settings(Struct, kw_only=True):
     allowed_origins: list[Name] = []
     memory_budget: Size | None = None
     kv_cache: Size | None = None
+    kv_bits: KvBits = 16
+    disk_cache: bool = True
+    disk_cache_size: Size = 20 * 2**30
+    disk_free_floor: Size = 10 * 2**30
+    draft: Name = "auto"
+    draft_depth: DraftDepth | None = None
     kernels: bool = True
     idle_seconds: Seconds = 900.0
     wire_memory: bool = False

@@ -10,11 +10,23 @@ from msgspec import Struct
 from .jobs import Output, Submit
 
 
+class DiskOrder(Struct, frozen=True, kw_only=True):
+    """Where pages outlast their worker. Every model's worker shares the folder and the limits."""
+
+    folder: str
+    most_bytes: int
+    free_floor: int  # Nothing is written that would leave the disk less than this.
+
+
 class Load(Struct, tag=True, frozen=True, kw_only=True):
     """The first message to a worker."""
 
     folder: str
     kv_budget: int | None = None  # None asks for a default that suits the machine.
+    kv_bits: int = 16  # 16 keeps the model's own type.
+    disk: DiskOrder | None = None
+    draft: str = "off"  # Or "ngram", or the folder of a drafter's weights.
+    draft_depth: int | None = None  # None adapts it.
     use_kernels: bool = True
     wire_memory: bool = False
 
@@ -35,6 +47,8 @@ class Ready(Struct, tag=True, frozen=True, kw_only=True):
     backend: str
     operations: str
     warning: str | None
+    kv_bits: int = 16
+    drafter: str | None = None
 
 
 class Refused(Struct, tag=True, frozen=True):
@@ -51,6 +65,8 @@ class Occupancy(Struct, frozen=True, array_like=True):
     kv_bytes_allocated: int = 0
     computed_tokens: int = 0  # Since the worker started.
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Report(Struct, tag=True, frozen=True):

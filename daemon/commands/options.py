@@ -22,6 +22,16 @@ KvCache = Annotated[
         help="Each model's cache, such as 8GiB. Default: half of what the weights leave.",
     ),
 ]
+KvBits = Annotated[
+    int | None, typer.Option(help="8 nearly doubles the tokens that a cache holds. Default: 16.")
+]
+Draft = Annotated[
+    str | None,
+    typer.Option(metavar="auto|off|ngram|MODEL", help="What guesses tokens ahead. Default: auto."),
+]
+DraftDepth = Annotated[
+    int | None, typer.Option(metavar="N", help="Guess this many. Default: as many as pay.")
+]
 MemoryBudget = Annotated[
     str | None, typer.Option(metavar="SIZE", help="For all models' weights and caches together.")
 ]

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Host, KvCache, MemoryBudget, Models, Port
+from .options import Draft, DraftDepth, Host, KvBits, KvCache, MemoryBudget, Models, Port
 
 
 def serve(
@@ -12,6 +12,13 @@ def serve(
     host: Host = None,
     port: Port = None,
     kv_cache: KvCache = None,
+    kv_bits: KvBits = None,
+    disk_cache: Annotated[
+        bool | None,
+        typer.Option("--disk-cache/--no-disk-cache", help="Keep the cache across restarts."),
+    ] = None,
+    draft: Draft = None,
+    draft_depth: DraftDepth = None,
     memory_budget: MemoryBudget = None,
     api_key: Annotated[
         str | None, typer.Option(help="Other users can see a flag; config.toml is safer.")
@@ -30,6 +37,10 @@ def serve(
         "host": host,
         "port": port,
         "kv_cache": kv_cache,
+        "kv_bits": kv_bits,
+        "disk_cache": disk_cache,
+        "draft": draft,
+        "draft_depth": draft_depth,
         "memory_budget": memory_budget,
         "api_key": api_key,
         "kernels": kernels,

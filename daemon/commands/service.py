@@ -5,7 +5,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .options import AsJson, Host, KvCache, MemoryBudget, Models, Port, anchored
+from .options import (
+    AsJson,
+    Draft,
+    DraftDepth,
+    Host,
+    KvBits,
+    KvCache,
+    MemoryBudget,
+    Models,
+    Port,
+    anchored,
+)
 from .output import show
 from .status import headline
 
@@ -25,6 +36,9 @@ def install(
     host: Host = None,
     port: Port = None,
     kv_cache: KvCache = None,
+    kv_bits: KvBits = None,
+    draft: Draft = None,
+    draft_depth: DraftDepth = None,
     memory_budget: MemoryBudget = None,
     system: System = False,
     user: User = None,
@@ -36,7 +50,15 @@ def install(
     from ...launchd import launchctl, systemctl
 
     service = _service(system, user)
-    flags = {"host": host, "port": port, "kv_cache": kv_cache, "memory_budget": memory_budget}
+    flags = {
+        "host": host,
+        "port": port,
+        "kv_cache": kv_cache,
+        "kv_bits": kv_bits,
+        "draft": draft if draft in (None, "auto", "off", "ngram") else anchored(draft),
+        "draft_depth": draft_depth,
+        "memory_budget": memory_budget,
+    }
     job, settings = service.plan([anchored(model) for model in models or ()], flags)
     if print_plist or print_unit:
         sys.stdout.buffer.write(systemctl.unit(job) if print_unit else launchctl.plist(job))

@@ -10,9 +10,10 @@ import structlog
 import trio
 
 from ...models.checkpoint.folder import CheckpointError
-from ...scheduler.messages import Load, Ready
+from ...scheduler.messages import DiskOrder, Load, Ready
 from ..errors import RequestError
 from ..exchange import Exchange
+from ..paths import find_paths
 from ..settings import ModelSettings, Settings
 from ..sizes import format_size
 from . import hub
@@ -104,6 +105,9 @@ class Slot:
         order = Load(
             folder=str(checkpoint.folder),
             kv_budget=kv_budget,
+            kv_bits=self.settings.kv_bits or 16,
+            disk=_disk_order(self._settings),
+            draft_depth=self.settings.draft_depth,
             use_kernels=bool(self.settings.kernels),
             wire_memory=self._settings.wire_memory,
         )
@@ -158,6 +162,16 @@ class Slot:
 def cannot_serve(name: str, reason: object) -> RequestError:
     message = f"cannot serve {name}: {reason}"
     return RequestError(message, param="model", status=503, code="model_unavailable")
+
+
+def _disk_order(settings: Settings) -> DiskOrder | None:
+    if not settings.disk_cache:
+        return None
+    return DiskOrder(
+        folder=str(find_paths().cache / "pages"),
+        most_bytes=settings.disk_cache_size,
+        free_floor=settings.disk_free_floor,
+    )
 
 
 async def _in_time(read: Callable[[], _T]) -> _T:
