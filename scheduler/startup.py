@@ -6,7 +6,8 @@ import mlx.core as mx
 
 from ..cache.index import PrefixCache
 from ..cache.layout import Layout
-from ..models.checkpoint.folder import CheckpointError, identity
+from ..models.checkpoint.folder import CheckpointError
+from ..models.checkpoint.identity import identity
 from ..models.device import choose_forward, open_device
 from ..models.grammar import Grammars
 from ..models.load import load_model
@@ -58,7 +59,8 @@ def start_engine(order: Load) -> tuple[Engine, Ready]:
         operations=choice.operations,
         warning=choice.warning,
     )
-    return Engine(Scheduler(cache, identity(folder), Limits(), grammars=grammars), runner), ready
+    scheduler = Scheduler(cache, identity([folder], layout), Limits(), grammars=grammars)
+    return Engine(scheduler, runner), ready
 
 
 def _warm_up(engine: Engine, context_limit: int) -> None:

@@ -1,7 +1,6 @@
 """A checkpoint's files, checked before any weight is read."""
 
 import json
-from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
@@ -79,12 +78,3 @@ def weight_files(folder: Path) -> list[Path]:
         except (SafetensorError, OSError) as error:
             raise CheckpointError(f"{file} is truncated or damaged ({error})") from None
     return files
-
-
-def identity(folder: Path) -> str:
-    """Changes whenever the config or a weight file does."""
-    digest = sha256((folder / "config.json").read_bytes())
-    for file in weight_files(folder):
-        status = file.stat()
-        digest.update(repr((str(file.resolve()), status.st_size, status.st_mtime_ns)).encode())
-    return digest.hexdigest()

@@ -2,20 +2,14 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from support.checkpoints import NAMES, copy_checkpoint, folder_of, reference_of
+from support.checkpoints import NAMES, copy_checkpoint, folder_of, reference_of, rewrite_tensors
 from support.engines import OPERATIONS, prompt_logprobs
-from treadle.models.checkpoint.folder import CheckpointError, identity, read_json
+from treadle.models.checkpoint.folder import CheckpointError, read_json
 from treadle.models.checkpoint.weights import Weights, read_tensors
 from treadle.models.families.deepseek_v4.storage import respell
 from treadle.models.layers.linear import Joined, QuantizedMatrix
 from treadle.models.layers.rope import Rope
 from treadle.models.load import build_model, load_model
-
-
-def rewrite_tensors(folder, change):
-    tensors = mx.load(str(folder / "model.safetensors"))
-    mx.eval(tensors)
-    mx.save_safetensors(str(folder / "model.safetensors"), change(tensors))
 
 
 @pytest.mark.parametrize(
@@ -93,14 +87,6 @@ def test_bfloat16_costs_about_what_it_costs_transformers(tmp_path, name, their_e
     rewrite_tensors(folder, lambda found: {key: narrowed(each) for key, each in found.items()})
     scores = prompt_logprobs(folder, "plain", reference["prompt"])
     assert np.abs(scores - reference["prompt_logprobs"]).mean() < 2 * their_error
-
-
-def test_changed_weights_have_another_identity(tmp_path):
-    folder = copy_checkpoint("qwen3", tmp_path / "model")
-    before = identity(folder)
-    assert identity(folder) == before
-    rewrite_tensors(folder, lambda tensors: {name: -each for name, each in tensors.items()})
-    assert identity(folder) != before
 
 
 def test_yarn_added_to_a_config_lengthens_the_context():

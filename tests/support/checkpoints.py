@@ -4,6 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+import mlx.core as mx
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 PUBLISHED = Path(__file__).parents[3] / "shared" / "published"
 NAMES = sorted(folder.name for folder in (FIXTURES / "checkpoints").iterdir())
@@ -33,3 +35,9 @@ def published_config(name):
 
 def change_json(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def rewrite_tensors(folder, change):
+    tensors = mx.load(str(folder / "model.safetensors"))
+    mx.eval(tensors)
+    mx.save_safetensors(str(folder / "model.safetensors"), change(tensors))
