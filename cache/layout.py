@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 BLOCK_TOKENS = 16
-ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
+CODES_PER_SCALE = 32
+_CODED_ROW_MULTIPLE = 8  # Kernels load up to this many codes at once.
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,34 @@ class PagedRows:
     dtype: str
     window: int | None = None
     tokens_per_row: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodedRows(PagedRows):
+    """The rows of `plain` in 8 bits. To whatever moves pages, they are just rows of bytes.
+
+    A row is an int8 code for each element, then the bfloat16 scales, then padding. Along the last
+    axis of `plain`, every CODES_PER_SCALE codes share a scale, as do any that are left over.
+    """
+
+    plain: PagedRows
+
+    @classmethod
+    def of(cls, plain: PagedRows) -> "CodedRows":
+        used = _scale_bytes(plain.shape).stop
+        shape = (used + -used % _CODED_ROW_MULTIPLE,)
+        return cls(shape, "int8", plain.window, plain.tokens_per_row, plain=plain)
+
+    @cached_property
+    def scale_bytes(self) -> slice:
+        """Where a row's scales lie. The codes end where they start."""
+        return _scale_bytes(self.plain.shape)
+
+
+def _scale_bytes(shape: tuple[int, ...]) -> slice:
+    codes = math.prod(shape)
+    scales = math.prod(shape[:-1]) * math.ceil(shape[-1] / CODES_PER_SCALE)
+    return slice(codes, codes + scales * ITEM_BYTES["bfloat16"])
 
 
 @dataclass(frozen=True)
@@ -48,6 +78,15 @@ class Group:
 
     state: PagedRows | FixedState
     members: tuple[int, ...]
+
+    @cached_property
+    def coding(self) -> CodedRows | None:
+        return self.state if isinstance(self.state, CodedRows) else None
+
+    @cached_property
+    def declared(self) -> PagedRows | FixedState:
+        """The state as layers read and write it, however it is stored."""
+        return self.coding.plain if self.coding else self.state
 
     @cached_property
     def page_tokens(self) -> int:
@@ -106,10 +145,21 @@ class Group:
         return -(-tokens // self.page_tokens)
 
 
-class Layout:
-    """A model's states, sorted into groups."""
+def _in_eight_bits(state: State) -> State:
+    """Keys and values are coded. Fixed state is not: its error would grow with every token."""
+    if isinstance(state, PagedRows) and len(state.shape) > 1:
+        return CodedRows.of(state)
+    return state
 
-    def __init__(self, states: Sequence[State]) -> None:
+
+class Layout:
+    """A model's states, sorted into groups. With 16 `kv_bits` each keeps its declared type."""
+
+    def __init__(self, states: Sequence[State], kv_bits: int = 16) -> None:
+        if kv_bits not in (8, 16):
+            raise ValueError(f"kv_bits must be 8 or 16, not {kv_bits}")
+        if kv_bits == 8:
+            states = [_in_eight_bits(state) for state in states]
         members: dict[PagedRows | FixedState, list[int]] = {}
         for index, state in enumerate(states):
             if not isinstance(state, Alias):

@@ -69,15 +69,17 @@ def open_device() -> Device:
     return device
 
 
-def choose_forward(model: Model, device: Device, *, use_kernels: bool = True) -> Choice:
-    pools = Pools(Layout(model.states))
+def choose_forward(
+    model: Model, device: Device, *, kv_bits: int = 16, use_kernels: bool = True
+) -> Choice:
+    pools = Pools(Layout(model.states, kv_bits))
     if device.prefers_numpy:
         return Choice(PlainForward(model, pools, CpuOps), "numpy", _unused_cuda_warning())
     if device.dialect is None or not use_kernels:
         return Choice(PlainForward(model, pools), "plain")
     kernels = Kernels(device.dialect)
     try:
-        check_kernels(model, kernels)
+        check_kernels(model, kernels, kv_bits=kv_bits)
     except Exception as error:  # Whatever went wrong, the plain operations are still right.
         reason = f"the kernels failed their check: {error}"
         return Choice(PlainForward(model, pools), "plain", reason)

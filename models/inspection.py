@@ -1,6 +1,7 @@
 """What serving a model here would take, from its config.json alone.
 
-python -P -m treadle.models.inspection FOLDER [--kv-budget BYTES] prints an `Inspection` as JSON.
+python -P -m treadle.models.inspection FOLDER [--kv-budget BYTES] [--kv-bits 8]
+prints an `Inspection` as JSON.
 """
 
 import argparse
@@ -28,7 +29,9 @@ class Inspection(msgspec.Struct, kw_only=True):
     context_that_fits: int = 0
 
 
-def inspect(folder: Path, device: Device, kv_budget: int | None = None) -> Inspection:
+def inspect(
+    folder: Path, device: Device, kv_budget: int | None = None, kv_bits: int = 16
+) -> Inspection:
     try:
         config = read_json(folder / "config.json")
         outline = Outline(config, through_numpy=device.prefers_numpy)
@@ -40,7 +43,7 @@ def inspect(folder: Path, device: Device, kv_budget: int | None = None) -> Inspe
             backend=device.name,
             memory_bytes=device.memory_bytes,
         )
-    layout = Layout(model.states)
+    layout = Layout(model.states, kv_bits)
     if kv_budget is None:
         kv_budget = device.default_kv_budget(outline.held_bytes)
     return Inspection(
@@ -58,8 +61,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Say what serving a model here would take.")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--kv-budget", type=int, metavar="BYTES")
+    parser.add_argument("--kv-bits", type=int, choices=(8, 16), default=16)
     arguments = parser.parse_args()
-    found = inspect(arguments.folder, open_device(), arguments.kv_budget)
+    found = inspect(arguments.folder, open_device(), arguments.kv_budget, arguments.kv_bits)
     print(msgspec.json.encode(found).decode())
 
 

@@ -18,6 +18,8 @@ from ..cache.pools import Pools
 from .forward import FusedForward
 from .kernels.library import Kernels
 from .model import Model
+from .ops import codes
+from .ops.access import Access
 from .ops.fused import FusedOps
 from .ops.interface import LOWEST, Ops
 from .ops.plain import WIDEST_FUSED_EVERYWHERE, PlainOps
@@ -34,15 +36,19 @@ _PAST_PAGES = 8
 _CALLS_OF_A_KIND = 2
 # The largest error of any row, relative to the row's size: a few roundings of the type.
 _TOLERANCES = {mx.float32: 1e-3, mx.float16: 1e-2, mx.bfloat16: 4e-2}
+# If rounding moves a scale, its 32 codes are all taken anew, and each may move by a 127th of it.
+_CODED_TOLERANCE = 4e-2
 
 
 class KernelMismatchError(Exception):
     pass
 
 
-def check_kernels(model: Model, kernels: Kernels, *, compiled: bool = True) -> None:
+def check_kernels(
+    model: Model, kernels: Kernels, *, kv_bits: int = 16, compiled: bool = True
+) -> None:
     """Raise unless every kernel that the model uses agrees with its plain version."""
-    layout = Layout(model.states)
+    layout = Layout(model.states, kv_bits)
     pieces, pages = _probe_pieces(layout, model.vocab_size)
     tokens = mx.array([token for piece in pieces for token in piece.tokens])
     evaluate(
@@ -80,7 +86,8 @@ class _ComparedOps:
         evaluate(arguments)  # And with them, earlier layers' writes.
         before, theirs = _copy(self._ours, states), _copy(self._ours, states)
         got = getattr(self._fused, name)(*arguments)
-        expected = getattr(PlainOps(self._pieces, theirs), name)(*arguments)
+        evaluate(got)
+        expected = getattr(_plain_ops(self._pieces, theirs, self._ours), name)(*arguments)
         _compare_call(name, (got, self._ours), (expected, theirs), arguments[0].dtype)
         if states and self._calls[kind] == 1:
             self._check_padding(name, arguments, before)
@@ -95,7 +102,8 @@ class _ComparedOps:
         pieces, theirs = self._pieces[:_DECODING_PROBES], _copy(ours, ours.arrays)
         fused = self._fused_ops(pieces, ours, _PADDING_ROWS)
         got = getattr(fused, name)(*first(len(pieces) + _PADDING_ROWS))[: len(pieces)]
-        expected = getattr(PlainOps(pieces, theirs), name)(*first(len(pieces)))
+        evaluate(got)
+        expected = getattr(_plain_ops(pieces, theirs, ours), name)(*first(len(pieces)))
         _compare_call(f"padded {name}", (got, ours), (expected, theirs), arguments[0].dtype)
 
     def _fused_ops(self, pieces: Sequence[Piece], pools: Pools, padding: int = 0) -> FusedOps:
@@ -118,6 +126,27 @@ class _ComparedOps:
         )
 
 
+class _SharedCodes(Access):
+    """Writes its own pools, but reads 8-bit rows from the kernels'.
+
+    A rounding can move a code by one. That is no fault, but would show in all that reads the row.
+    """
+
+    def __init__(self, pieces: Sequence[Piece], pools: Pools, kernel_pools: Pools) -> None:
+        super().__init__(pieces, pools)
+        self._kernel_access = Access(pieces, kernel_pools)
+
+    def read_rows(self, state: int, piece: Piece, start: int, end: int) -> mx.array:
+        access = self._kernel_access if self.group(state).coding else super()
+        return access.read_rows(state, piece, start, end)
+
+
+def _plain_ops(pieces: Sequence[Piece], pools: Pools, kernel_pools: Pools) -> PlainOps:
+    ops = PlainOps(pieces, pools)
+    ops.access = _SharedCodes(pieces, pools, kernel_pools)
+    return ops
+
+
 def _copy(pools: Pools, states: Iterable[int]) -> Pools:
     twin = copy(pools)
     twin.arrays = {state: pools.arrays[state] * 1 for state in states}
@@ -132,7 +161,11 @@ def _compare_call(
     (got, ours), (expected, theirs) = fused, plain
     evaluate(got, expected)
     for state, pool in theirs.arrays.items():
-        _compare(f"the pool write of {name}", ours.arrays[state], pool, dtype)
+        what, written = f"the pool write of {name}", (ours.arrays[state], pool)
+        if coding := ours.layout.groups[ours.layout.group_numbers[state]].coding:
+            _hold_within(_CODED_TOLERANCE, what, *(codes.decode(each, coding) for each in written))
+        else:
+            _compare(what, *written, dtype=dtype)
     pairs = [(got, expected)] if isinstance(got, mx.array) else zip(got, expected, strict=True)
     for pair in pairs:
         _compare(name, *pair, dtype=dtype)
@@ -140,7 +173,10 @@ def _compare_call(
 
 def _compare(what: str, got: mx.array, expected: mx.array, dtype: mx.Dtype) -> None:
     """`dtype` is that of the work behind the two. Whole numbers must be equal."""
-    tolerance = _TOLERANCES[dtype] if expected.dtype in _TOLERANCES else 0
+    _hold_within(_TOLERANCES[dtype] if expected.dtype in _TOLERANCES else 0, what, got, expected)
+
+
+def _hold_within(tolerance: float, what: str, got: mx.array, expected: mx.array) -> None:
     got, expected = got.astype(mx.float32), expected.astype(mx.float32)
     sizes = mx.linalg.norm(mx.where(expected > LOWEST, expected, 0), axis=-1)
     errors = mx.linalg.norm(got - expected, axis=-1)
@@ -180,11 +216,16 @@ def _past_pages(group: Group) -> int:
 def _noisy_pools(layout: Layout, pages: list[int]) -> Pools:
     pools = Pools(layout)
     for state, pool in pools.arrays.items():
-        shape = pages[layout.group_numbers[state]], *pool.shape[1:]
+        number = layout.group_numbers[state]
+        coding = layout.groups[number].coding
+        page = (pool.shape[1], *coding.plain.shape) if coding else pool.shape[1:]
+        shape = pages[number], *page
         # For wide heads MLX may round scores to 16 bits, and Gemma 4 does not scale them down. So
         # their keys are as small as its real ones, or that rounding would pass for a fault.
         size = 1 / 8 if len(shape) == 5 and shape[-1] > WIDEST_FUSED_EVERYWHERE else 1
         noise = mx.random.normal(shape, key=mx.random.key(state)) * size
-        pools.arrays[state] = noise.astype(pool.dtype)
+        if coding:
+            noise = mx.unflatten(codes.encode(noise.flatten(0, 1), coding), 0, shape[:2])
+        pools.arrays[state] = mx.contiguous(noise.astype(pool.dtype))
     evaluate(pools.arrays)
     return pools

@@ -36,6 +36,7 @@ PROBES: dict[str, Json] = {
     | {"q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2, "index_n_heads": 8, "index_topk": 20}
     | {"n_routed_experts": 6, "moe_intermediate_size": 32, "num_hash_layers": 1},
 }
+_PROBES_IN_EIGHT_BITS = ("attention", "compressed attention")
 _CACHE_BYTES = 2**24
 _REPLY_TOKENS = 4
 
@@ -62,8 +63,14 @@ def random_model(config: Json, *, through_numpy: bool = False) -> Model:
 
 def check_every_kernel(device: Device) -> dict[str, str | None]:
     """For each probe, why a worker would fall back on plain operations."""
-    models = ((name, random_model(config)) for name, config in PROBES.items())
-    return {name: choose_forward(model, device).warning for name, model in models}
+    found = {
+        name: choose_forward(random_model(config), device).warning
+        for name, config in PROBES.items()
+    }
+    for name in _PROBES_IN_EIGHT_BITS:
+        choice = choose_forward(random_model(PROBES[name]), device, kv_bits=8)
+        found[f"{name} with 8-bit KV"] = choice.warning
+    return found
 
 
 def _generate(device: Device) -> str | None:

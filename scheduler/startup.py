@@ -35,14 +35,14 @@ def start_engine(order: Load) -> tuple[Engine, Ready]:
     model = load_model(folder, through_numpy=device.prefers_numpy)
     mx.clear_cache()
     weight_bytes = mx.get_active_memory()
-    layout = Layout(model.states)
+    layout = Layout(model.states, order.kv_bits)
     budget = device.default_kv_budget(weight_bytes) if order.kv_budget is None else order.kv_budget
     if budget < (least := layout.peak_bytes(_SMALLEST_CONTEXT)):
         raise CheckpointError(
             f"a KV cache of {budget:,} bytes is too small, since {_SMALLEST_CONTEXT} tokens take "
             f"{least:,}; raise --kv-cache or choose a smaller model"
         )
-    choice = choose_forward(model, device, use_kernels=order.use_kernels)
+    choice = choose_forward(model, device, kv_bits=order.kv_bits, use_kernels=order.use_kernels)
     runner, cache = Runner(model, choice.forward), PrefixCache(layout, budget)
     context_limit = layout.longest_context(budget, model.max_positions)
     if device.dialect:
@@ -58,6 +58,7 @@ def start_engine(order: Load) -> tuple[Engine, Ready]:
         backend=device.name,
         operations=choice.operations,
         warning=choice.warning,
+        kv_bits=order.kv_bits,
     )
     scheduler = Scheduler(cache, identity([folder], layout), Limits(), grammars=grammars)
     return Engine(scheduler, runner), ready

@@ -47,9 +47,11 @@ def inspect_model(name: str, settings: Settings) -> dict[str, Any]:
     name = settings.aliases.get(name, name)
     try:
         folder = hub.own_folder(name) or hub.snapshot(name) or fetch_config(name)
-        needs = inspect(folder, kv_cache := settings.of_model(name).kv_cache)
-        if settings.memory_budget and not kv_cache:
-            needs = inspect(folder, max(0, settings.memory_budget - needs.weight_bytes) // 2)
+        own = settings.of_model(name)
+        needs = inspect(folder, own.kv_cache, kv_bits=own.kv_bits)
+        if settings.memory_budget and not own.kv_cache:
+            kv_budget = max(0, settings.memory_budget - needs.weight_bytes) // 2
+            needs = inspect(folder, kv_budget, kv_bits=own.kv_bits)
     except CheckpointError as error:
         raise UserError(f"cannot inspect {name}: {error}") from None
     return {"id": name} | msgspec.structs.asdict(needs)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -95,7 +96,8 @@ class Slot:
     async def examine(self) -> Checkpoint:
         """Read all that can be read of the model without loading it."""
         folder, profile = await _in_time(self._read)
-        needs = await trio.to_thread.run_sync(inspect, folder, abandon_on_cancel=True)
+        ask = partial(inspect, folder, kv_bits=self.settings.kv_bits)
+        needs = await trio.to_thread.run_sync(ask, abandon_on_cancel=True)
         if not needs.supported:
             raise CheckpointError(needs.reason)
         return Checkpoint(folder, profile, needs)
@@ -193,5 +195,6 @@ def _log_ready(name: str, ready: Ready) -> None:
         operations=ready.operations,
         weights=format_size(ready.weight_bytes),
         kv_cache=format_size(ready.kv_budget),
+        kv_bits=ready.kv_bits,
         context_limit=ready.context_limit,
     )

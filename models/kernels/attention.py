@@ -8,7 +8,7 @@ from ..ops.addressing import power_of_two_above
 from ..ops.interface import Heads
 from ..ops.tables import SPARE_SPANS, AttentionTables
 from .dialect import LANES
-from .library import WARPS, Kernels, pack_for
+from .library import WARPS, Kernels, coding_of, pack_for
 
 # More query heads at once would not fit a lane's registers, or Apple's 32 KiB of group memory.
 _MOST_HEADS_TOGETHER = 4
@@ -55,6 +55,7 @@ def rotate_and_store(
         ROTATED=heads.rope.size if heads.rope else 0,
         NORMS_VALUES=heads.norms_values,
         EPSILON=float(key_norm.epsilon if key_norm else 0),
+        **coding_of(pool),
     )[0]
 
 
@@ -84,6 +85,7 @@ def attend(
         TEAM=min(LANES, power_of_two_above(heads.size // pack)),
         TOGETHER=together,
         SCALE=float(heads.scale),
+        **coding_of(pool),
     )
     return kernels.run(
         "merge_spans",
@@ -108,13 +110,14 @@ def gather(
     """Keys and values, [1, kv, count, size]. `extent` holds first token, end and `count`."""
     keys, values = kernels.run(
         "gather",
-        pool.dtype,
+        queries.dtype,
         {"after": queries, "pool": pool, "pages": pages, "extent": extent},
-        dict.fromkeys(("keys", "values"), ((1, heads.kv, count, heads.size), pool.dtype)),
+        dict.fromkeys(("keys", "values"), ((1, heads.kv, count, heads.size), queries.dtype)),
         (count, 1),
         KV=heads.kv,
         SIZE=heads.size,
         PAGE=pool.shape[1],
-        PACK=pack_for(heads.size, pool.dtype),
+        PACK=pack_for(heads.size, queries.dtype),
+        **coding_of(pool),
     )
     return keys, values

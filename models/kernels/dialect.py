@@ -31,7 +31,8 @@ CUDA = Dialect("cuda", mx.fast.cuda_kernel, plans_each_attention_shape=True, wid
 class Kernel:
     """The body in `name`.h, with `constants` and its element type T fixed.
 
-    For each input, HAS_ and its name is defined, so that a body can do without some.
+    For each input, HAS_ and its name is defined, so that a body can do without some. With the
+    constant CODED_ROW, the bytes in a row of an 8-bit pool, so are CODED and what reads such rows.
     """
 
     def __init__(
@@ -46,6 +47,8 @@ class Kernel:
         # Metal declares a thread attribute only if the source, not the header, names it.
         header, entry = _read(f"prelude_{dialect.name}").split(_ENTRY_MARK)
         header += _read("prelude_common")
+        if "CODED_ROW" in constants:
+            header += _read("prelude_codes")
         source = "".join(f"#define HAS_{each.upper()}\n" for each in inputs)
         source += "".join(map(_declare, constants.items())) + entry + _read(name)
         # MLX caches compiled kernels by name alone, on disk too.

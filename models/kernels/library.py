@@ -34,6 +34,11 @@ class Kernels:
         return self._made[key](list(given.values()), groups, list(outputs.values()))
 
 
+def coding_of(pool: mx.array) -> dict[str, int]:
+    """The constants that make a kernel take this pool for an 8-bit one, if it is."""
+    return {"CODED_ROW": pool.shape[-1]} if pool.dtype == mx.int8 else {}
+
+
 def pack_for(width: int, dtype: mx.Dtype) -> int:
     """The most elements that one load can take while rows of `width` stay aligned."""
     return math.gcd(width, _LOAD_BYTES // dtype.size)

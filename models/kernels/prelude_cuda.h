@@ -1,10 +1,13 @@
 #define DEVICE
+#define FUNCTION __device__ inline
+#define BFLOAT __nv_bfloat16
 #define SHARED __shared__
 #define BARRIER() __syncthreads()
 #define UNROLL _Pragma("unroll")
 #define EXP(x) __expf(x)
 #define LOG(x) logf(x)
 #define RSQRT(x) rsqrtf(x)
+#define ROUND(x) rintf(x)
 #define MAX(a, b) fmaxf(a, b)
 #define MIN(a, b) fminf(a, b)
 #define LANE_XOR(x, mask) __shfl_xor_sync(~0u, x, mask)

@@ -1,10 +1,13 @@
 #define DEVICE device
+#define FUNCTION inline
+#define BFLOAT bfloat16_t
 #define SHARED threadgroup
 #define BARRIER() threadgroup_barrier(mem_flags::mem_threadgroup)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define EXP(x) metal::fast::exp(x)
 #define LOG(x) metal::precise::log(x)
 #define RSQRT(x) metal::precise::rsqrt(x)
+#define ROUND(x) metal::rint(x)
 #define MAX(a, b) metal::max(a, b)
 #define MIN(a, b) metal::min(a, b)
 #define LANE_XOR(x, mask) metal::simd_shuffle_xor(x, ushort(mask))

@@ -9,8 +9,10 @@ if (slot < 0 && !is_query) return;
 
 const int source = is_value && PROJECTIONS == 1 ? head - KV : head;
 const DEVICE T* from = qkv + row * WIDTH + source * SIZE;
+#ifndef CODED
 DEVICE T* to = is_query ? queries + (row * QUERIES + head) * SIZE
                         : (DEVICE T*)pool + (slot * 2 * KV + head - QUERIES) * SIZE;
+#endif
 
 float scale = 1.0f;
 #ifdef HAS_QUERY_NORM
@@ -24,6 +26,29 @@ if (!is_value || NORMS_VALUES) {
 #define ELEMENT(i) float(from[i])
 #endif
 
+#ifdef CODED
+// The lanes hold the 32 elements that share a scale, so each turns its own half of a pair.
+for (int run = 0; run < SIZE; run += 32) {
+  const int i = run + lane < SIZE ? run + lane : SIZE - 1;
+  float exact = is_value ? float(from[i]) * scale : ELEMENT(i);
+#ifdef HAS_COSINES
+  if (!is_value && i < 2 * PAIRS) {
+    const int pair = i < PAIRS ? i : i - PAIRS;
+    const float other = i < PAIRS ? -ELEMENT(i + PAIRS) : ELEMENT(pair);
+    exact = exact * float(cosines[row * PAIRS + pair]) + other * float(sines[row * PAIRS + pair]);
+  }
+#endif
+  const float x = float(T(exact)), largest = LANE_MAX(MAX(x, -x));
+  if (run + lane < SIZE) {
+    if (is_query) {
+      queries[(row * QUERIES + head) * SIZE + i] = T(x);
+    } else {
+      DEVICE int8_t* to = (DEVICE int8_t*)pool + slot * CODED_ROW;
+      write_code<2 * KV, SIZE>(to, head - QUERIES, i, x, largest);
+    }
+  }
+}
+#else
 if (is_value) {
   for (int i = lane; i < SIZE; i += 32) to[i] = T(float(from[i]) * scale);
   return;
@@ -37,4 +62,5 @@ for (int i = lane; i < PAIRS; i += 32) {
 }
 #endif
 for (int i = 2 * PAIRS + lane; i < SIZE; i += 32) to[i] = T(ELEMENT(i));
+#endif
 #undef ELEMENT

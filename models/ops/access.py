@@ -10,9 +10,10 @@ import mlx.core as mx
 import numpy as np
 
 from ...cache.arrays import evaluate, from_numpy, numpy_view
-from ...cache.layout import Group
+from ...cache.layout import CodedRows, Group
 from ...cache.pools import Pools
 from ..plan import Piece
+from . import codes
 from .addressing import NO_PAGE, Indexes, fixed_pages, page_table, slots
 
 
@@ -35,7 +36,9 @@ class Access:
 
     def read_rows(self, state: int, piece: Piece, start: int, end: int) -> mx.array:
         pages, offsets = self._places(state, piece, start, end)
-        return self.pool(state)[from_numpy(pages), from_numpy(offsets)]
+        rows = self.pool(state)[from_numpy(pages), from_numpy(offsets)]
+        coding = self.group(state).coding
+        return codes.decode(rows, coding) if coding else rows
 
     def write_rows(self, state: int, rows: mx.array, rate: int = 1) -> None:
         """One row for every `rate` tokens that the pieces complete."""
@@ -43,7 +46,8 @@ class Access:
         if number not in self._written:
             places = (self._places(state, p, p.start // rate, p.end // rate) for p in self.pieces)
             self._written[number] = tuple(map(np.concatenate, zip(*places, strict=True)))
-        self.write(state, self._written[number], rows)
+        coding = self.group(state).coding
+        self.write(state, self._written[number], self.encode(rows, coding) if coding else rows)
 
     def read_fixed(self, state: int) -> list[mx.array]:
         """What each piece starts from."""
@@ -67,6 +71,9 @@ class Access:
     def write(self, state: int, places: tuple[Indexes, ...], values: mx.array) -> None:
         self.pool(state)[tuple(map(from_numpy, places))] = values
 
+    def encode(self, rows: mx.array, coding: CodedRows) -> mx.array:
+        return codes.encode(rows, coding)
+
     def _places(self, state: int, piece: Piece, start: int, end: int) -> tuple[Indexes, Indexes]:
         table, group = page_table(piece, self.pools.layout.group_numbers[state]), self.group(state)
         return np.divmod(slots(table, group, start, end), np.int32(group.page_shape[0]))
@@ -81,3 +88,6 @@ class CpuAccess(Access):
 
     def write(self, state: int, places: tuple[Indexes, ...], values: mx.array) -> None:
         numpy_view(self.pool(state))[places] = numpy_view(values)
+
+    def encode(self, rows: mx.array, coding: CodedRows) -> mx.array:
+        return from_numpy(codes.encode_numpy(numpy_view(rows), coding))

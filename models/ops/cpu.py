@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ...cache.arrays import from_numpy, numpy_view
 from ...cache.pools import Pools
 from ..plan import Piece
-from . import plain_delta
+from . import codes, plain_delta
 from .access import CpuAccess
 from .addressing import Indexes, page_table, slots, visibility
 from .interface import DeltaHeads, Heads
@@ -26,7 +26,8 @@ class CpuOps(PlainOps):
         self._views: dict[int, list[tuple[Indexes, NDArray[np.bool_]]]] = {}
 
     def attend_to_stored(self, queries: mx.array, heads: Heads) -> mx.array:
-        pool = numpy_view(self.access.pool(heads.state)).reshape(-1, 2, heads.kv, heads.size)
+        group = self.access.group(heads.state)
+        pool = numpy_view(self.access.pool(heads.state)).reshape(-1, *group.state.shape)
         # [kv head, row, query head within it, size]
         grouped = numpy_view(queries).reshape(len(queries), heads.kv, -1, heads.size).swapaxes(0, 1)
         grouped = np.ascontiguousarray(grouped) * np.float32(heads.scale)
@@ -34,7 +35,8 @@ class CpuOps(PlainOps):
         output = np.empty_like(grouped)
         views = zip(self.access.with_rows(), self._views_of(heads.state), strict=True)
         for (_, own), (seen, hidden) in views:
-            keys, values = pool[seen].transpose(1, 2, 0, 3)
+            stored = codes.decode_numpy(pool[seen], group.coding) if group.coding else pool[seen]
+            keys, values = stored.transpose(1, 2, 0, 3)
             flat = grouped[:, own].reshape(heads.kv, -1, heads.size) @ keys.swapaxes(1, 2)
             scores = flat.reshape(heads.kv, len(hidden), -1, len(seen))
             if len(hidden) > 1:

@@ -141,7 +141,7 @@ class _LongPiece:
         first = group.first_visible(piece.start)
         self._table = padded(page_table(piece, number))
         self._query_count, self._key_count = self.rows, piece.end - first
-        self._is_fused = group.state.shape[-1] <= kernels.dialect.widest_fused_head
+        self._is_fused = group.declared.shape[-1] <= kernels.dialect.widest_fused_head
         if self._is_fused and kernels.dialect.plans_each_attention_shape:
             self._query_count = power_of_two_above(self._query_count)
             self._key_count = power_of_two_above(self._key_count)
@@ -153,7 +153,7 @@ class _LongPiece:
             positions = mx.minimum(piece.start + mx.arange(self._query_count), piece.end - 1)
             age = positions[:, None] - (first + mx.arange(self._key_count))
             visible = (age >= 0) & (age < (group.window or piece.end))
-            self._mask = mx.where(visible, 0.0, -mx.inf).astype(getattr(mx, group.state.dtype))
+            self._mask = mx.where(visible, 0.0, -mx.inf).astype(getattr(mx, group.declared.dtype))
 
     def attend(self, queries: mx.array, row: int, heads: Heads, pool: mx.array) -> mx.array:
         keys, values = attention.gather(

@@ -70,7 +70,7 @@ def build_tables(pieces: Sequence[Piece], layout: Layout, rows: int) -> Tables:
     positions = [at for piece in pieces for at in range(piece.start, piece.end)]
     tables = Tables(positions=padded(positions, rows), attention={}, vectors={}, runs={})
     for number, group in enumerate(layout.groups):
-        match group.state:
+        match group.declared:
             case FixedState():
                 tables["runs"][str(number)] = _runs(pieces, number, group, rows)
             case PagedRows(shape=(_,), tokens_per_row=rate):

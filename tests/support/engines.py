@@ -35,8 +35,8 @@ def kernels():
     return Kernels(DEVICE.dialect or STAND_IN)
 
 
-def forward_for(model, operations):
-    pools = Pools(Layout(model.states))
+def forward_for(model, operations, kv_bits=16):
+    pools = Pools(Layout(model.states, kv_bits))
     if operations == "fused":
         return FusedForward(model, pools, kernels(), compiled=ON_GPU)
     return (
@@ -44,15 +44,17 @@ def forward_for(model, operations):
     )
 
 
-def engine_for(folder, operations, *, tokens=2048, chunk=2048):
+def engine_for(folder, operations, *, tokens=2048, chunk=2048, kv_bits=16):
     """An engine whose cache can hold one sequence of `tokens`."""
     model = load_model(folder, through_numpy=operations == "numpy")
-    layout = Layout(model.states)
+    layout = Layout(model.states, kv_bits)
     scheduler = Scheduler(
         PrefixCache(layout, layout.peak_bytes(tokens)), "test", Limits(prefill_tokens=chunk)
     )
     # A clock that stands still makes chunks depend on the limit alone.
-    return Engine(scheduler, Runner(model, forward_for(model, operations)), clock=lambda: 0.0)
+    return Engine(
+        scheduler, Runner(model, forward_for(model, operations, kv_bits)), clock=lambda: 0.0
+    )
 
 
 def run(engine, *requests):
@@ -67,9 +69,9 @@ def run(engine, *requests):
     return [outputs[request.id] for request in requests]
 
 
-def prompt_logprobs(folder, operations, prompt):
+def prompt_logprobs(folder, operations, prompt, **options):
     request = Submit(id=0, prompt=prompt, max_tokens=0, score_prompt=True)
-    (outputs,) = run(engine_for(folder, operations), request)
+    (outputs,) = run(engine_for(folder, operations, **options), request)
     return np.array([score.logprob for output in outputs for score in output.prompt_scores])
 
 

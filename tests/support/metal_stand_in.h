@@ -4,6 +4,7 @@ typedef unsigned int uint;
 typedef unsigned short ushort;
 typedef unsigned int uint32_t;
 typedef int int32_t;
+typedef signed char int8_t;
 struct uint3 {
   uint x, y, z;
 };
@@ -82,6 +83,8 @@ template <typename Number>
 Number min(Number a, Number b) {
   return a < b ? a : b;
 }
+
+inline float rint(float x) { return __builtin_rintf(x); }
 
 namespace fast {
 inline float exp(float x) { return __builtin_expf(x); }
