@@ -52,10 +52,10 @@ def treadle(env, *arguments, status=0, **options):
     return done
 
 
-def logged(home, event, **fields):
-    """The events of this name, and with these fields, in the current log file."""
+def logged(home, event=None, **fields):
+    """The events of this name, if one is given, and with these fields, in the current log file."""
     lines = (home / "logs" / "treadle.log").read_text().split("\n")[:-1]
-    wanted = {"event": event, **fields}
+    wanted = fields | ({"event": event} if event else {})
     return [each for each in map(json.loads, lines) if wanted.items() <= each.items()]
 
 

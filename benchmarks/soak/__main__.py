@@ -1,0 +1,29 @@
+"""Many clients and many faults at once, on tiny models of every kind of state.
+
+    python benchmarks/soak [--minutes 30] [--clients 64] [--seed 0] [--keep FOLDER]
+
+It exits with 1 unless every reply is that of a solitary run, no request gets an error that it should
+not, and the daemon and its workers end as small as they were when warmed up.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--minutes", type=float, default=30, help="of load; checking takes longer")
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="copy the daemon's logs here")
+    arguments = parser.parse_args()
+    sys.path.append(str(Path(__file__).parents[2] / "tests"))  # The tiny models are the tests'.
+    from course import soak
+
+    complaints = soak(60 * arguments.minutes, arguments.clients, arguments.seed, arguments.keep)
+    print(*complaints or ["passed"], sep="\n")
+    sys.exit(bool(complaints))
+
+
+main()

@@ -1,0 +1,49 @@
+"""What the daemon and its workers hold when they are at rest."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import psutil
+
+from support.daemons import Daemon, eventually
+
+Census = dict[str, dict[str, int]]  # By process, then by resource.
+# Allocators keep some of what they are given back. Everything else must be back exactly.
+RESIDENT_SLACK_BYTES = 16 * 2**20
+
+
+def take_census(daemon: Daemon) -> Census:
+    def models() -> list[dict]:
+        return daemon.control.get("/status").json()["models"]
+
+    for name in daemon.control.get("/config").json()["settings"]["models"]:
+        daemon.control.post("/models/load", json={"model": name}).raise_for_status()
+    eventually(lambda: all(m["worker_pid"] and not m["running"] + m["waiting"] for m in models()))
+    daemon.control.post("/cache/clear").raise_for_status()
+    census = {}
+    for model in models():
+        pages = {key: model[key] for key in ("pages_in_use", "kv_bytes_allocated")}
+        census[Path(model["id"]).name] = pages | _holdings(daemon, model["worker_pid"])
+    process = psutil.Process(daemon.process.pid)
+    eventually(lambda: all(each.status == "LISTEN" for each in process.net_connections("tcp")))
+    return census | {"daemon": _holdings(daemon, process.pid)}
+
+
+def growth(warm: Census, last: Census) -> list[str]:
+    return [
+        f"{process}: {resource} grew from {before:,} to {last[process][resource]:,}"
+        for process, holdings in warm.items()
+        for resource, before in holdings.items()
+        if last[process][resource] > before + RESIDENT_SLACK_BYTES * (resource == "resident bytes")
+    ]
+
+
+def _holdings(daemon: Daemon, pid: int) -> dict[str, int]:
+    process, answer = psutil.Process(pid), daemon.home / f"census-{pid}.json"
+    outside = {"descriptors": process.num_fds(), "resident bytes": process.memory_info().rss}
+    answer.unlink(missing_ok=True)
+    os.kill(pid, signal.SIGUSR2)
+    eventually(answer.exists)
+    return outside | json.loads(answer.read_text())

@@ -1,0 +1,60 @@
+"""Lets the soak see into the daemon and its workers, which find this file on PYTHONPATH."""
+
+import errno
+import gc
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+
+def live_objects(module_name: str, type_name: str) -> int:
+    if not (module := sys.modules.get(module_name)):
+        return 0
+    kind, tracked = getattr(module, type_name), gc.get_objects()
+    # The collector does not track MLX's arrays, but it tracks whatever holds one.
+    return len({id(each) for each in tracked + gc.get_referents(*tracked) if type(each) is kind})
+
+
+def write_census(*_: object) -> None:
+    gc.collect()
+    mx = sys.modules.get("mlx.core")
+    census = {
+        "tasks": live_objects("trio.lowlevel", "Task"),
+        "arrays": live_objects("mlx.core", "array"),
+        "array bytes": mx.get_active_memory() if mx else 0,
+    }
+    draft = HOME / f"census-{os.getpid()}.draft"
+    draft.write_text(json.dumps(census))
+    draft.replace(draft.with_suffix(".json"))
+
+
+def record_tokens() -> None:
+    """Only one protocol can return token ids, and a random model's text does not tell them."""
+    from treadle.daemon.serving.flight import Flight
+
+    summarize, record = Flight.summarize, (HOME / "tokens.jsonl").open("a", buffering=1)
+
+    def recording(flight: Flight, *arguments: object) -> None:
+        (choice,) = flight.generation.choices
+        record.write(json.dumps([flight.id, list(choice.prompt), choice.tokens]) + "\n")
+        summarize(flight, *arguments)
+
+    Flight.summarize = recording
+
+
+def fill_disk_on_request(event: str, arguments: tuple) -> None:
+    """While the switch exists, no file can be made under the cache folder."""
+    is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    if is_write and str(arguments[0]).startswith(f"{HOME}/cache/") and (HOME / "full").exists():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+if "treadle.scheduler.worker" in sys.orig_argv or "treadle.daemon" in sys.orig_argv:
+    HOME = Path(os.environ["TREADLE_HOME"])
+    signal.signal(signal.SIGUSR2, write_census)
+    if "treadle.daemon" in sys.orig_argv:
+        record_tokens()
+    else:
+        sys.addaudithook(fill_disk_on_request)

@@ -1,0 +1,73 @@
+"""How each protocol asks, and where its answers keep their text."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Protocol:
+    path: str
+    body: Callable[[str, list[dict], int, dict | None], dict]
+    text_of_reply: Callable[[dict], str]
+    text_of_event: Callable[[dict], str]
+    is_last: Callable[[dict], bool]
+
+
+def _chat(system: str, messages: list[dict], max_tokens: int, schema: dict | None) -> dict:
+    shape = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    return {
+        "messages": [{"role": "system", "content": system}, *messages],
+        "max_tokens": max_tokens,
+        "response_format": schema and shape,
+        "logprobs": True,  # These make events large enough to fill a stalled reader's socket.
+        "top_logprobs": 20,
+    }
+
+
+def _response(system: str, messages: list[dict], max_tokens: int, schema: dict | None) -> dict:
+    return {
+        "instructions": system,
+        "input": messages,
+        "max_output_tokens": max_tokens,
+        "text": schema and {"format": {"type": "json_schema", "name": "reply", "schema": schema}},
+    }
+
+
+def _message(system: str, messages: list[dict], max_tokens: int, schema: dict | None) -> dict:
+    return {
+        "system": system,
+        "messages": messages,
+        "max_tokens": max_tokens,
+        "output_config": schema and {"format": {"type": "json_schema", "schema": schema}},
+    }
+
+
+def _joined(parts: list[dict], kind: str) -> str:
+    return "".join(part["text"] for part in parts if part["type"] == kind)
+
+
+PROTOCOLS = (
+    Protocol(
+        "/v1/chat/completions",
+        _chat,
+        lambda reply: reply["choices"][0]["message"]["content"] or "",
+        lambda event: event["choices"][0]["delta"].get("content") or "",
+        lambda event: bool(event["choices"][0].get("finish_reason")),
+    ),
+    Protocol(
+        "/v1/responses",
+        _response,
+        lambda reply: "".join(
+            _joined(i.get("content", []), "output_text") for i in reply["output"]
+        ),
+        lambda event: event["delta"] if event["type"] == "response.output_text.delta" else "",
+        lambda event: event["type"] in ("response.completed", "response.incomplete"),
+    ),
+    Protocol(
+        "/v1/messages",
+        _message,
+        lambda reply: _joined(reply["content"], "text"),
+        lambda event: event.get("delta", {}).get("text", ""),
+        lambda event: event["type"] == "message_stop",
+    ),
+)

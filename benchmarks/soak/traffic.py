@@ -1,0 +1,96 @@
+"""Clients that keep asking. Some hang up, and some stop reading for a while."""
+
+import json
+import math
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+import h11
+import trio
+from cases import Case
+
+PATIENCE_SECONDS = 300
+SECONDS_A_SALT = 20  # A new salt makes every prompt new again, so the caches keep turning over.
+STALLED_BUFFER_BYTES = 4096
+
+
+class WrongAnswerError(Exception):
+    pass
+
+
+@dataclass
+class Ledger:
+    replies: dict[str, tuple[Case, str]] = field(default_factory=dict)  # By request id.
+    counts: Counter[str] = field(default_factory=Counter)
+    complaints: list[str] = field(default_factory=list)
+
+
+async def keep_asking(
+    port: int, cases: list[Case], until: float, chance: random.Random, ledger: Ledger
+) -> None:
+    while trio.current_time() < until:
+        case = chance.choice(cases)
+        salt = str(int(trio.current_time() / SECONDS_A_SALT) - chance.randrange(2))
+        body = case.body(salt, stream=chance.random() < 0.75)
+        hang_up_after = chance.expovariate(1) if chance.random() < 0.15 else math.inf
+        stall = chance.uniform(1, 5) if chance.random() < 0.05 else 0
+        try:
+            with trio.fail_after(PATIENCE_SECONDS), trio.move_on_after(hang_up_after) as scope:
+                await _ask(port, case, body, stall, ledger)
+            ledger.counts["hung up"] += scope.cancelled_caught
+        except (
+            WrongAnswerError,
+            OSError,
+            h11.ProtocolError,
+            trio.BrokenResourceError,
+            trio.TooSlowError,
+        ) as error:
+            ledger.complaints.append(f"{case.model.checkpoint} {case.protocol.path}: {error!r}")
+            await trio.sleep(1)
+
+
+async def _ask(port: int, case: Case, body: dict, stall: float, ledger: Ledger) -> None:
+    response, content = await _post(port, case.protocol.path, json.dumps(body).encode(), stall)
+    headers = dict(response.headers)
+    if response.status_code in (429, 503) and b"retry-after" in headers:
+        ledger.counts["told to retry"] += 1
+        await trio.sleep(float(headers[b"retry-after"]))
+        return
+    request_id = headers[b"x-request-id"].decode()
+    if response.status_code != 200:
+        raise WrongAnswerError(request_id, response.status_code, content)
+    if body["stream"]:
+        text = _text_of_stream(case, request_id, content)
+    else:
+        text = case.protocol.text_of_reply(json.loads(content))
+    ledger.counts["stalled readers"] += bool(stall)
+    ledger.replies[request_id] = case, text
+
+
+async def _post(port: int, path: str, data: bytes, stall: float) -> tuple[h11.Response, bytes]:
+    """On a socket of our own, since a buffer can be made small only before connecting."""
+    http, events = h11.Connection(h11.CLIENT), []
+    headers = [("Host", "localhost"), ("Content-Length", str(len(data)))]
+    with trio.socket.socket() as socket:
+        if stall:
+            socket.setsockopt(trio.socket.SOL_SOCKET, trio.socket.SO_RCVBUF, STALLED_BUFFER_BYTES)
+        await socket.connect(("127.0.0.1", port))
+        stream = trio.SocketStream(socket)
+        head = http.send(h11.Request(method="POST", target=path, headers=headers))
+        await stream.send_all(head + http.send(h11.Data(data)))
+        await trio.sleep(stall)
+        while not isinstance(event := http.next_event(), h11.EndOfMessage):
+            if event is h11.NEED_DATA:
+                http.receive_data(await stream.receive_some())
+            else:
+                events.append(event)
+    return events[0], b"".join(event.data for event in events[1:])
+
+
+def _text_of_stream(case: Case, request_id: str, content: bytes) -> str:
+    lines = (line for line in content.split(b"\n") if line.startswith(b"data: {"))
+    events = [json.loads(line.removeprefix(b"data: ")) for line in lines]
+    if not events or "error" in events[-1] or not case.protocol.is_last(events[-1]):
+        raise WrongAnswerError(request_id, "the stream ended with", events[-1:])
+    return "".join(map(case.protocol.text_of_event, events))
