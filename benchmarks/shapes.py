@@ -98,6 +98,7 @@ SHAPES = {
     "qwen3-0.6b": _qwen3(28, 1024, 3072, 16, tied=True),
     "qwen3-8b": _qwen3(36, 4096, 12288, 32, tied=False),
 }
+SHAPES |= {f"{shape}-4bit": SHAPES[shape] | _FOUR_BITS for shape in ("tiny", "qwen3-8b")}
 
 
 def vocabulary_of(shape: str) -> int:
@@ -120,7 +121,7 @@ def write_checkpoint(shape: str, folder: Path) -> None:
     config, vocabulary = SHAPES[shape], vocabulary_of(shape)
     mx.random.seed(0)
     tensors_of = {"qwen3": _dense, "deepseek_v4": _as_we_read}.get(config["model_type"], _converted)
-    tensors = tensors_of(config)
+    tensors = (_converted if "quantization" in config else tensors_of)(config)
     for number in range(math.ceil(len(tensors) / _TENSORS_A_FILE)):
         shard = {name: tensors.pop(name) for name in list(tensors)[:_TENSORS_A_FILE]}
         mx.save_safetensors(str(folder / f"model-{number:05}.safetensors"), shard)

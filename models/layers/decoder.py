@@ -24,7 +24,7 @@ class LanguageModel:
     def __init__(self, builder: Builder[DecoderConfig], max_positions: int) -> None:
         config, weights = builder.config, builder.weights
         self.vocab_size, self.max_positions = config.vocab_size, max_positions
-        self.states = builder.states
+        self.config, self.states = config, builder.states
         is_tied = config.tie_word_embeddings and (
             "lm_head.weight" not in weights or weights.are_equal("lm_head", "model.embed_tokens")
         )
