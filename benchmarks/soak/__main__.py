@@ -2,8 +2,8 @@
 
     python benchmarks/soak [--minutes 30] [--clients 64] [--seed 0] [--keep FOLDER]
 
-It exits with 1 unless every reply is that of a solitary run, no request gets an error that it should
-not, and the daemon and its workers end as small as they were when warmed up.
+It exits with 1 unless every reply is that of a solitary run, no request fails, and the daemon and
+its workers end as small as they were when warmed up.
 """
 
 import argparse

@@ -19,8 +19,10 @@ def take_census(daemon: Daemon) -> Census:
         return daemon.control.get("/status").json()["models"]
 
     for name in daemon.control.get("/config").json()["settings"]["models"]:
-        daemon.control.post("/models/load", json={"model": name}).raise_for_status()
-    eventually(lambda: all(m["worker_pid"] and not m["running"] + m["waiting"] for m in models()))
+        # A reply shows that its worker is not unloaded, frozen or dead.
+        body = {"model": name, "prompt": "north", "max_tokens": 1}
+        daemon.control.post("/v1/completions", json=body).raise_for_status()
+    eventually(lambda: not any(model["running"] or model["waiting"] for model in models()))
     daemon.control.post("/cache/clear").raise_for_status()
     census = {}
     for model in models():

@@ -83,7 +83,7 @@ def _strain(
         async with trio.open_nursery() as nursery:
             for _ in range(clients):
                 own = random.Random(chance.random())
-                nursery.start_soon(keep_asking, daemon.url, cases, until, own, ledger)
+                nursery.start_soon(keep_asking, daemon.port, cases, until, own, ledger)
             nursery.start_soon(faults.repeat, faults.mild, 2, until)
             if phase.ends_workers:
                 nursery.start_soon(faults.repeat, faults.fatal, min(20, seconds / 15), until)

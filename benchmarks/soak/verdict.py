@@ -1,4 +1,4 @@
-"""Compares every reply with a solitary run: a daemon with no drafts, no cache hit and no company."""
+"""Compares every reply with a solitary run: no drafts, no cache hit and no company."""
 
 import json
 from collections import Counter

@@ -77,6 +77,7 @@ class Daemon:
     def __init__(self, process, home, model, env):
         self.process, self.home, self.model, self.env = process, home, model, env
         self.url = eventually(self._announced_url)
+        self.port = httpx.URL(self.url).port
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         transport = httpx.HTTPTransport(uds=str(home / "control.sock"))
@@ -112,7 +113,7 @@ class Daemon:
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         connection.settimeout(120)
-        port = ("127.0.0.1", httpx.URL(self.url).port)
+        port = ("127.0.0.1", self.port)
         connection.connect(str(self.home / "control.sock") if control else port)
         data = json.dumps(body).encode()
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
