@@ -146,8 +146,12 @@ class Group:
 
 
 def _in_eight_bits(state: State) -> State:
-    """Keys and values are coded. Fixed state is not: its error would grow with every token."""
-    if isinstance(state, PagedRows) and len(state.shape) > 1:
+    """Keys and values are coded, and so are compressed entries.
+
+    Fixed state is not, since its error would grow with every token. Nor are windows of single
+    vectors: they are short, and some hold gates, which a softmax has yet to go over.
+    """
+    if isinstance(state, PagedRows) and (len(state.shape) > 1 or state.tokens_per_row > 1):
         return CodedRows.of(state)
     return state
 

@@ -42,7 +42,15 @@ for (int next = warp * AHEAD; next < count; next += WARPS * AHEAD) {
 #ifdef HAS_CHOSEN
       entry = int(chosen[row * CHOSEN + entry]);
 #endif
-      from = entry_pool + SLOT(entry_pages, entry_starts[row], entry, ENTRY_PAGE) * SIZE;
+      const long slot = SLOT(entry_pages, entry_starts[row], entry, ENTRY_PAGE);
+#ifdef CODED
+      UNROLL for (int s = 0; s < SHARE; s++) {
+        vectors[a][s] = read_codes<T, PACK, 1, SIZE>(entry_pool + slot * CODED_ROW, 0, s * 32 + lane);
+      }
+      continue;
+#else
+      from = entry_pool + slot * SIZE;
+#endif
     }
 #endif
     UNROLL for (int s = 0; s < SHARE; s++) vectors[a][s] = ((const DEVICE Packed*)from)[s * 32 + lane];

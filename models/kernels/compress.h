@@ -32,7 +32,9 @@ GROUP_SUM(squares, scratch);
 const float scale = RSQRT(squares / SIZE + EPSILON);
 
 const long slot = SLOT(entry_pages, entry_starts[group_x], end / RATE - 1, ENTRY_PAGE);
+#ifndef CODED
 DEVICE T* to = (DEVICE T*)entry_pool + slot * SIZE;
+#endif
 UNROLL for (int turn = 0; turn < TURNS; turn++) {
   const int pair = (turn * WARPS + warp) * 32 + lane, turning = pair - (SIZE / 2 - PAIRS);
   if (2 * pair >= SIZE) continue;
@@ -40,6 +42,26 @@ UNROLL for (int turn = 0; turn < TURNS; turn++) {
   const float odd = pooled[turn][1] * scale * float(weight[2 * pair + 1]);
   const float cosine = turning < 0 ? 1.0f : float(cosines[long(group_x) * PAIRS + turning]);
   const float sine = turning < 0 ? 0.0f : float(sines[long(group_x) * PAIRS + turning]);
+#ifdef CODED
+  pooled[turn][0] = float(T(even * cosine - odd * sine));
+  pooled[turn][1] = float(T(odd * cosine + even * sine));
+#else
   to[2 * pair] = T(even * cosine - odd * sine);
   to[2 * pair + 1] = T(odd * cosine + even * sine);
+#endif
 }
+
+#ifdef CODED
+// Sixteen lanes hold the 32 elements that share a scale.
+DEVICE int8_t* to = (DEVICE int8_t*)entry_pool + slot * CODED_ROW;
+UNROLL for (int turn = 0; turn < TURNS; turn++) {
+  const int i = 2 * ((turn * WARPS + warp) * 32 + lane);
+  const float even = i < SIZE ? pooled[turn][0] : 0.0f, odd = i < SIZE ? pooled[turn][1] : 0.0f;
+  float largest = MAX(MAX(even, -even), MAX(odd, -odd));
+  UNROLL for (int mask = 1; mask < 16; mask *= 2) largest = MAX(largest, LANE_XOR(largest, mask));
+  if (i < SIZE) {
+    write_code<1, SIZE>(to, 0, i, even, largest);
+    write_code<1, SIZE>(to, 0, i + 1, odd, largest);
+  }
+}
+#endif

@@ -9,7 +9,7 @@ from ..ops.interface import Balance, Compressor, LatentHeads
 from ..ops.tables import VectorTables
 from .attention import heads_together
 from .dialect import LANES
-from .library import THREADS, Kernels, pack_for
+from .library import THREADS, Kernels, coding_of, pack_for
 
 _RECEIPT = {"receipt": ((8,), mx.int32)}
 
@@ -92,6 +92,7 @@ def compress(
         PAGE=tails.pool.shape[1],
         ENTRY_PAGE=entries.pool.shape[1],
         EPSILON=float(compressor.norm.epsilon),
+        **coding_of(entries.pool),
     )
     return entries._replace(receipt=receipt)
 
@@ -112,6 +113,7 @@ def score_entries(
         RATE=rate,
         ENTRY_PAGE=entries.pool.shape[1],
         PACK=pack_for(size, queries.dtype),
+        **coding_of(entries.pool),
     )[0]
 
 
@@ -147,6 +149,7 @@ def attend(
         PACK=pack_for(size // LANES, queries.dtype),
         TOGETHER=together,
         SCALE=size**-0.5,
+        **(coding_of(entries.pool) if entries else {}),
     )[0]
 
 
