@@ -70,7 +70,12 @@ def open_device() -> Device:
 
 
 def choose_forward(
-    model: Model, device: Device, *, kv_bits: int = 16, use_kernels: bool = True
+    model: Model,
+    device: Device,
+    *,
+    kv_bits: int = 16,
+    shares_keys: bool = False,
+    use_kernels: bool = True,
 ) -> Choice:
     pools = Pools(Layout(model.states, kv_bits))
     if device.prefers_numpy:
@@ -79,7 +84,7 @@ def choose_forward(
         return Choice(PlainForward(model, pools), "plain")
     kernels = Kernels(device.dialect)
     try:
-        check_kernels(model, kernels, kv_bits=kv_bits)
+        check_kernels(model, kernels, kv_bits=kv_bits, shares_keys=shares_keys)
     except Exception as error:  # Whatever went wrong, the plain operations are still right.
         reason = f"the kernels failed their check: {error}"
         return Choice(PlainForward(model, pools), "plain", reason)

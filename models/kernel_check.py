@@ -30,6 +30,7 @@ from .plan import Piece
 # with many long spans, a long piece.
 _PROBES = ((0, 1), (16, 1), (127, 1), (4203, 8), (121, 135))
 _DECODING_PROBES = 3
+_DRAFTING_PROBES = 4
 _PADDING_ROWS = 5
 _PAST_PAGES = 8
 # More than one, since the first `add_norm` adds to zeros, which would hide a fault in the sum.
@@ -45,15 +46,22 @@ class KernelMismatchError(Exception):
 
 
 def check_kernels(
-    model: Model, kernels: Kernels, *, kv_bits: int = 16, compiled: bool = True
+    model: Model,
+    kernels: Kernels,
+    *,
+    kv_bits: int = 16,
+    shares_keys: bool = False,
+    compiled: bool = True,
 ) -> None:
-    """Raise unless every kernel that the model uses agrees with its plain version."""
+    """Raise unless every kernel that the model uses agrees with its plain version.
+
+    With `shares_keys` that includes attention over tables that were built with it.
+    """
     layout = Layout(model.states, kv_bits)
     pieces, pages = _probe_pieces(layout, model.vocab_size)
     tokens = mx.array([token for piece in pieces for token in piece.tokens])
-    evaluate(
-        model.hidden(tokens, cast(Ops, _ComparedOps(pieces, kernels, _noisy_pools(layout, pages))))
-    )
+    ops = _ComparedOps(pieces, kernels, _noisy_pools(layout, pages), shares_keys=shares_keys)
+    evaluate(model.hidden(tokens, cast(Ops, ops)))
     if compiled:
         # Compiling may reorder work, and MLX cannot see the pool writes.
         tokens, pieces = tokens[:_DECODING_PROBES], pieces[:_DECODING_PROBES]
@@ -69,8 +77,11 @@ def check_kernels(
 class _ComparedOps:
     """Any operation: gives the kernels' result, after comparing the first calls of each kind."""
 
-    def __init__(self, pieces: Sequence[Piece], kernels: Kernels, pools: Pools) -> None:
+    def __init__(
+        self, pieces: Sequence[Piece], kernels: Kernels, pools: Pools, *, shares_keys: bool
+    ) -> None:
         self._pieces, self._kernels, self._ours = pieces, kernels, pools
+        self._shares_keys = shares_keys
         self._fused = self._fused_ops(pieces, pools)
         self._calls = Counter[Hashable]()
 
@@ -90,24 +101,32 @@ class _ComparedOps:
         expected = getattr(_plain_ops(self._pieces, theirs, self._ours), name)(*arguments)
         _compare_call(name, (got, self._ours), (expected, theirs), arguments[0].dtype)
         if states and self._calls[kind] == 1:
+            if self._shares_keys and name == "attend":
+                self._check_padding(name, arguments, _copy(before, states), shares_keys=True)
             self._check_padding(name, arguments, before)
         return got
 
-    def _check_padding(self, name: str, arguments: Sequence[Any], ours: Pools) -> None:
+    def _check_padding(
+        self, name: str, arguments: Sequence[Any], ours: Pools, *, shares_keys: bool = False
+    ) -> None:
         """The decoding rows alone, as in a large batch: the rows after them must leave no trace."""
 
         def first(rows: int) -> list[Any]:
             return [each[:rows] if isinstance(each, mx.array) else each for each in arguments]
 
-        pieces, theirs = self._pieces[:_DECODING_PROBES], _copy(ours, ours.arrays)
-        fused = self._fused_ops(pieces, ours, _PADDING_ROWS)
-        got = getattr(fused, name)(*first(len(pieces) + _PADDING_ROWS))[: len(pieces)]
+        pieces = self._pieces[: _DRAFTING_PROBES if shares_keys else _DECODING_PROBES]
+        rows, theirs = sum(len(piece.tokens) for piece in pieces), _copy(ours, ours.arrays)
+        fused = self._fused_ops(pieces, ours, _PADDING_ROWS, shares_keys=shares_keys)
+        got = getattr(fused, name)(*first(rows + _PADDING_ROWS))[:rows]
         evaluate(got)
-        expected = getattr(_plain_ops(pieces, theirs, ours), name)(*first(len(pieces)))
+        expected = getattr(_plain_ops(pieces, theirs, ours), name)(*first(rows))
         _compare_call(f"padded {name}", (got, ours), (expected, theirs), arguments[0].dtype)
 
-    def _fused_ops(self, pieces: Sequence[Piece], pools: Pools, padding: int = 0) -> FusedOps:
-        tables = build_tables(pieces, pools.layout, sum(len(p.tokens) for p in pieces) + padding)
+    def _fused_ops(
+        self, pieces: Sequence[Piece], pools: Pools, padding: int = 0, *, shares_keys: bool = False
+    ) -> FusedOps:
+        rows = sum(len(piece.tokens) for piece in pieces) + padding
+        tables = build_tables(pieces, pools.layout, rows, shares_keys=shares_keys)
         long_pieces = [piece for piece in pieces if is_long(piece)]
         return FusedOps(self._kernels, pools.layout, pools.arrays, tables, long_pieces)
 

@@ -1,14 +1,22 @@
 // Attention of one row over one span of its tokens, read from the pages where they lie.
 // group_y is the span; group_x picks TOGETHER query heads that share a KV head, and so its loads.
 // A team of TEAM lanes takes one token at a time and keeps a running softmax of its own.
+// With `order`, each warp has a span of its own instead: the same tokens, for neighbouring rows.
 // For each head the result is the weighted sum of values, the top score and the total weight.
 using Packed = Pack<T, PACK>;
 constexpr int PACKS = SIZE / PACK, SHARE = (PACKS + TEAM - 1) / TEAM, OWN = SHARE * PACK;
 constexpr int TEAMS = 32 / TEAM, AHEAD = SHARE > 1 ? 2 : 4;
+#ifdef HAS_ORDER
+constexpr int SPAN_WARPS = 1;
+const int span = order[group_y * WARPS + warp], span_warp = 0;
+#else
 SHARED float warp_results[WARPS][TOGETHER][SIZE + 2];
+constexpr int SPAN_WARPS = WARPS;
+const int span = group_y, span_warp = warp;
+#endif
 
-const int row = spans[group_y * 4], table_start = spans[group_y * 4 + 1];
-const int first = spans[group_y * 4 + 2], end = spans[group_y * 4 + 3];
+const int row = spans[span * 4], table_start = spans[span * 4 + 1];
+const int first = spans[span * 4 + 2], end = spans[span * 4 + 3];
 if (first >= end) return;
 const int head = group_x * TOGETHER, kv_head = head / (QUERIES / KV);
 const int team = lane / TEAM, member = lane % TEAM;
@@ -31,7 +39,7 @@ UNROLL for (int s = 0; s < SHARE; s++) {
   }
 }
 
-for (int start = first + warp * TEAMS * AHEAD; start < end; start += WARPS * TEAMS * AHEAD) {
+for (int start = first + span_warp * TEAMS * AHEAD; start < end; start += SPAN_WARPS * TEAMS * AHEAD) {
   Packed keys[AHEAD][SHARE], values[AHEAD][SHARE];
   UNROLL for (int a = 0; a < AHEAD; a++) {
     // Past the end, load the last token again: other rows of the pool may hold anything.
@@ -79,6 +87,11 @@ for (int start = first + warp * TEAMS * AHEAD; start < end; start += WARPS * TEA
 }
 
 // Join the teams of each warp.
+#ifdef HAS_ORDER
+#define RESULT(h) (partials + (long(span) * QUERIES + head + h) * (SIZE + 2))
+#else
+#define RESULT(h) warp_results[warp][h]
+#endif
 UNROLL for (int h = 0; h < TOGETHER; h++) {
   const float warp_top = LANE_MAX(top[h]), fade = EXP(top[h] - warp_top);
   const float warp_weight = LANE_SUM(member == 0 ? weight[h] * fade : 0.0f);
@@ -86,24 +99,27 @@ UNROLL for (int h = 0; h < TOGETHER; h++) {
     float joined = sum[h][i] * fade;
     UNROLL for (int mask = TEAM; mask < 32; mask *= 2) joined += LANE_XOR(joined, mask);
     const int at = (i / PACK * TEAM + member) * PACK + i % PACK;
-    if (team == 0 && at < SIZE) warp_results[warp][h][at] = joined;
+    if (team == 0 && at < SIZE) RESULT(h)[at] = joined;
   }
   if (lane == 0) {
-    warp_results[warp][h][SIZE] = warp_top;
-    warp_results[warp][h][SIZE + 1] = warp_weight;
+    RESULT(h)[SIZE] = warp_top;
+    RESULT(h)[SIZE + 1] = warp_weight;
   }
 }
-BARRIER();
+#undef RESULT
 
+#ifndef HAS_ORDER
 // Join the warps.
+BARRIER();
 for (int h = warp; h < TOGETHER; h += WARPS) {
   float span_top = LOWEST, fades[WARPS];
   UNROLL for (int w = 0; w < WARPS; w++) span_top = MAX(span_top, warp_results[w][h][SIZE]);
   UNROLL for (int w = 0; w < WARPS; w++) fades[w] = EXP(warp_results[w][h][SIZE] - span_top);
-  DEVICE float* to = partials + (long(group_y) * QUERIES + head + h) * (SIZE + 2);
+  DEVICE float* to = partials + (long(span) * QUERIES + head + h) * (SIZE + 2);
   for (int i = lane; i < SIZE + 2; i += 32) {
     float joined = 0.0f;
     UNROLL for (int w = 0; w < WARPS; w++) joined += fades[w] * warp_results[w][h][i];
     to[i] = i == SIZE ? span_top : joined;
   }
 }
+#endif

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from ..ops.addressing import power_of_two_above
 from ..ops.interface import Heads
-from ..ops.tables import SPARE_SPANS, AttentionTables
+from ..ops.tables import AttentionTables
 from .dialect import LANES
 from .library import WARPS, Kernels, coding_of, pack_for
 
@@ -68,15 +68,21 @@ def attend(
     tables: AttentionTables,
 ) -> mx.array:
     """Attention for the first `rows` queries, [rows, heads * size]."""
-    dtype, spans = queries.dtype, rows + SPARE_SPANS
+    dtype, spans, order = queries.dtype, tables["spans"].size // 4, tables.get("order")
     pack = pack_for(heads.size, dtype)
     together = heads_together(heads.queries // heads.kv, heads.size)
     (partials,) = kernels.run(
         "attend",
         dtype,
-        {"queries": queries, "pool": pool, "pages": tables["pages"], "spans": tables["spans"]},
+        {
+            "queries": queries,
+            "pool": pool,
+            "pages": tables["pages"],
+            "spans": tables["spans"],
+            "order": order,
+        },
         {"partials": ((spans, heads.queries, heads.size + 2), mx.float32)},
-        (heads.queries // together, spans),
+        (heads.queries // together, spans if order is None else spans // WARPS),
         QUERIES=heads.queries,
         KV=heads.kv,
         SIZE=heads.size,

@@ -4,17 +4,21 @@ Attention takes one of two roads. Rows of short pieces read the pages where they
 spans of about equal length so that a ragged batch loads the GPU evenly. A long piece has its keys
 gathered for MLX's own attention, which uses the matrix units. Short pieces must come first.
 
+A step that checks drafts has a few rows for each sequence. With `shares_keys` those rows are cut at
+the same tokens and go to the warps of one thread group, so that one fetch from memory serves all.
+
 The arrays' shapes depend only on the row count and on a power of two, so few shapes get compiled.
 """
 
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ...cache.layout import FixedState, Group, Layout, PagedRows
+from ..kernels.library import WARPS
 from ..plan import Piece
 from .addressing import NO_PAGE, entry_columns, fixed_pages, page_table, power_of_two_above, slots
 
@@ -34,6 +38,7 @@ class AttentionTables(TypedDict):
     pages: mx.array  # The short pieces' page tables, end to end.
     spans: mx.array  # Fours: row, where its page table starts, first token, end.
     bounds: mx.array  # Row r owns spans bounds[r] to bounds[r + 1].
+    order: NotRequired[mx.array]  # With `shares_keys`, the span that each warp takes.
 
 
 class VectorTables(TypedDict):
@@ -65,7 +70,9 @@ def padded(values: ArrayLike, length: int = 0, fill: int = 0) -> mx.array:
     return mx.array(array)
 
 
-def build_tables(pieces: Sequence[Piece], layout: Layout, rows: int) -> Tables:
+def build_tables(
+    pieces: Sequence[Piece], layout: Layout, rows: int, *, shares_keys: bool = False
+) -> Tables:
     """`rows` may exceed the pieces' own; the rest are padding that reads and writes nothing."""
     positions = [at for piece in pieces for at in range(piece.start, piece.end)]
     tables = Tables(positions=padded(positions, rows), attention={}, vectors={}, runs={})
@@ -76,7 +83,8 @@ def build_tables(pieces: Sequence[Piece], layout: Layout, rows: int) -> Tables:
             case PagedRows(shape=(_,), tokens_per_row=rate):
                 tables["vectors"][str(number)] = _vector_tables(pieces, number, rate, rows)
             case PagedRows():
-                tables["attention"][str(number)] = _attention_tables(pieces, number, group, rows)
+                found = _attention_tables(pieces, number, group, rows, shares_keys=shares_keys)
+                tables["attention"][str(number)] = found
     return tables
 
 
@@ -106,7 +114,7 @@ def _page_tables(pieces: Sequence[Piece], number: int) -> mx.array:
 
 
 def _attention_tables(
-    pieces: Sequence[Piece], number: int, group: Group, rows: int
+    pieces: Sequence[Piece], number: int, group: Group, rows: int, *, shares_keys: bool
 ) -> AttentionTables:
     written = [slots(page_table(piece, number), group, piece.start, piece.end) for piece in pieces]
     short = [piece for piece in pieces if not is_long(piece)]
@@ -117,19 +125,28 @@ def _attention_tables(
             reads.append((table_start, group.first_visible(position), position + 1))
         table_start += len(page_table(piece, number))
 
+    short_rows = rows - sum(len(piece.tokens) for piece in pieces if is_long(piece))
+    # A span that has one warp, and not a group, must be that much shorter to keep the GPU as busy.
+    spare = SPARE_SPANS * WARPS if shares_keys else SPARE_SPANS
+    # Cuts that do not start from a row's first token can leave it a part at either end.
+    room = spare + (WARPS * -(-2 * short_rows // WARPS) if shares_keys else short_rows)
     total = sum(end - first for _, first, end in reads)
-    length = -(-total // (SPARE_SPANS * _SPAN_MULTIPLE)) * _SPAN_MULTIPLE
+    length = -(-total // (spare * _SPAN_MULTIPLE)) * _SPAN_MULTIPLE
     spans: list[int] = []
     bounds = [0]
     for row, (table_start, first, end) in enumerate(reads):
-        for start in range(first, end, length):
-            spans += (row, table_start, start, min(start + length, end))
+        for cut in range(first - first % length if shares_keys else first, end, length):
+            spans += (row, table_start, max(cut, first), min(cut + length, end))
         bounds.append(len(spans) // 4)
 
-    short_rows = rows - sum(len(piece.tokens) for piece in pieces if is_long(piece))
-    return AttentionTables(
+    tables = AttentionTables(
         slots=padded(np.concatenate(written), rows, fill=-1),
         pages=_page_tables(short, number),
-        spans=padded(spans, 4 * (short_rows + SPARE_SPANS)),
+        spans=padded(spans, 4 * room),
         bounds=padded(bounds, short_rows + 1, fill=bounds[-1]),
     )
+    if shares_keys:
+        # By sequence, then by tokens. The spans after the last real one are empty.
+        order = np.lexsort((spans[2::4], spans[1::4]))
+        tables["order"] = padded(np.concatenate([order, np.arange(len(order), room)]))
+    return tables

@@ -1,46 +1,31 @@
 """Each kernel against its plain version: on the GPU, or as Metal text on the stand-in."""
 
 import dataclasses
-import random
 from array import array
 from functools import partial
 
 import mlx.core as mx
-import numpy as np
 import pytest
 
 from support.checkpoints import folder_of
 from support.engines import DEVICE, ON_GPU, kernels
+from support.kernels import assert_close, check_attention, noise, sabotage
 from support.metal import STAND_IN, MetalError, metal_kernel
-from treadle.cache.layout import Layout, PagedRows
+from treadle.cache.layout import Layout
 from treadle.cache.pools import Pools
 from treadle.models import device
 from treadle.models.forward import FusedForward
 from treadle.models.kernel_check import KernelMismatchError, check_kernels
-from treadle.models.kernels import dialect, rowwise
+from treadle.models.kernels import rowwise
 from treadle.models.kernels.library import Kernels
-from treadle.models.layers.rope import Rope
 from treadle.models.load import load_model
 from treadle.models.ops import dense_attention
-from treadle.models.ops.fused import FusedOps
-from treadle.models.ops.interface import GELU, SILU, Activation, Heads, Norm, Routing
+from treadle.models.ops.interface import GELU, SILU, Activation, Norm, Routing
 from treadle.models.ops.plain import PlainOps
-from treadle.models.ops.tables import build_tables, is_long
 from treadle.models.plan import Piece
 from treadle.scheduler.diagnosis import random_model
 
-TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
 without_gpu = pytest.mark.skipif(ON_GPU, reason="tests the stand-in for Metal")
-
-
-def noise(shape, dtype, seed=0):
-    return mx.random.normal(shape, key=mx.random.key(seed)).astype(getattr(mx, dtype))
-
-
-def assert_close(got, expected, dtype):
-    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-    got, expected = (np.array(each.astype(mx.float32)) for each in (got, expected))
-    np.testing.assert_allclose(got, expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 
 
 def plain_ops():
@@ -84,60 +69,6 @@ def test_routing_breaks_ties_as_the_plain_version_does(routing, shared):
     assert_close(got, plain_ops().mix(outputs, plain_shares, beside), "bfloat16")
     # Gathered products trust these numbers.
     assert rowwise.route(kernels(), logits * mx.nan, routing)[0].max() < routing.experts
-
-
-def scattered_pieces(extents, window):
-    """Pieces on shuffled pages, with none for what lies behind the window."""
-    counts = [-(-(start + length) // 16) for start, length in extents]
-    pages = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))
-    pieces = []
-    for (start, length), count in zip(extents, counts, strict=True):
-        gone = max(0, start - window + 1) // 16 if window else 0
-        table = array("i", [-1] * gone + [pages.pop() for _ in range(count - gone)])
-        pieces.append(Piece(start=start, tokens=[0] * length, tables=(table.tobytes(),)))
-    return pieces, sum(counts) + 1
-
-
-def pools_for(pieces, pages, layout, dtype):
-    """Noise where tokens have been stored, and NaN wherever nothing may be read."""
-    pool = np.full((pages * 16, *layout.groups[0].state.shape), np.nan, np.float32)
-    for piece in pieces:
-        table, stored = np.frombuffer(piece.tables[0], np.int32), np.arange(piece.start)
-        stored = stored[table[stored // 16] >= 0]
-        rows = table[stored // 16] * 16 + stored % 16
-        pool[rows] = np.random.default_rng(piece.start).normal(size=pool[rows].shape)
-    pools = Pools(layout)
-    pools.arrays[0] = mx.unflatten(mx.array(pool), 0, (pages, 16)).astype(getattr(mx, dtype))
-    mx.eval(pools.arrays)
-    return pools
-
-
-def check_attention(extents, queries, kv, size, dtype, library, padding=0, **style):
-    layout = Layout([PagedRows((2, kv, size), dtype, style.get("window"))])
-    pieces, pages = scattered_pieces(extents, style.get("window"))
-    rotated = {"partial_rotary_factor": style.get("rotated", 1)}
-    norms = tuple(Norm(1 + noise((size,), dtype, seed) / 4, 1e-2) for seed in (1, 2))
-    heads = Heads(
-        state=0,
-        queries=queries,
-        kv=kv,
-        size=size,
-        scale=size**-0.5,
-        rope=Rope(rotated, size, 32768, 1e4) if style.get("rotated", 1) else None,
-        query_norm=norms[0] if style.get("normed") else None,
-        key_norm=norms[1] if style.get("normed") else None,
-        sinks=noise((queries,), dtype).astype(mx.float32) + 2 if style.get("sinks") else None,
-        **style.get("heads", {}),
-    )
-    rows = sum(length for _, length in extents)
-    qkv = noise((rows + padding, (queries + heads.projections * kv + 1) * size), dtype)
-    ours, theirs = (pools_for(pieces, pages, layout, dtype) for _ in range(2))
-    tables = build_tables(pieces, layout, rows + padding)
-    fused = FusedOps(library, layout, ours.arrays, tables, [p for p in pieces if is_long(p)])
-    got = fused.attend(qkv, heads)
-    assert_close(got[:rows], PlainOps(pieces, theirs).attend(qkv[:rows], heads), dtype)
-    assert not got[rows:].any()
-    assert_close(ours.arrays[0], theirs.arrays[0], dtype)
 
 
 @pytest.mark.parametrize(
@@ -242,12 +173,6 @@ def test_sound_kernels_are_chosen(monkeypatch):
     gpu = dataclasses.replace(DEVICE, dialect=kernels().dialect)
     choice = device.choose_forward(load_model(folder_of("qwen3")), gpu)
     assert (choice.operations, choice.warning) == ("fused", None)
-
-
-def sabotage(monkeypatch, old, new):
-    read = dialect._read
-    assert sum(old in read(path.stem) for path in dialect.Path(dialect.__file__).parent.glob("*.h"))
-    monkeypatch.setattr(dialect, "_read", lambda name: read(name).replace(old, new))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,118 @@
+"""Runs an operation as a kernel and as plain MLX on the same pages, and compares the two."""
+
+import dataclasses
+import random
+from array import array
+
+import mlx.core as mx
+import numpy as np
+
+from treadle.cache.layout import Layout, PagedRows
+from treadle.cache.pools import Pools
+from treadle.models.kernels import dialect
+from treadle.models.layers.rope import Rope
+from treadle.models.ops import codes
+from treadle.models.ops.fused import FusedOps
+from treadle.models.ops.interface import Heads, Norm
+from treadle.models.ops.plain import PlainOps
+from treadle.models.ops.tables import build_tables, is_long
+from treadle.models.plan import Piece
+
+TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
+
+
+def noise(shape, dtype, seed=0):
+    return mx.random.normal(shape, key=mx.random.key(seed)).astype(getattr(mx, dtype))
+
+
+def assert_close(got, expected, dtype):
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    got, expected = (np.array(each.astype(mx.float32)) for each in (got, expected))
+    np.testing.assert_allclose(got, expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
+
+
+def scattered_pieces(extents, window):
+    """Pieces on shuffled pages, with none for what lies behind the window."""
+    counts = [-(-(start + length) // 16) for start, length in extents]
+    pages = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))
+    pieces = []
+    for (start, length), count in zip(extents, counts, strict=True):
+        gone = max(0, start - window + 1) // 16 if window else 0
+        table = array("i", [-1] * gone + [pages.pop() for _ in range(count - gone)])
+        pieces.append(Piece(start=start, tokens=[0] * length, tables=(table.tobytes(),)))
+    return pieces, sum(counts) + 1
+
+
+def pools_for(pieces, pages, layout, dtype):
+    """Noise where tokens have been stored, and NaN wherever nothing may be read."""
+    (group,) = layout.groups
+    pool = np.full((pages * 16, *group.declared.shape), np.nan, np.float32)
+    for piece in pieces:
+        table, stored = np.frombuffer(piece.tables[0], np.int32), np.arange(piece.start)
+        stored = stored[table[stored // 16] >= 0]
+        rows = table[stored // 16] * 16 + stored % 16
+        pool[rows] = np.random.default_rng(piece.start).normal(size=pool[rows].shape)
+    pools = Pools(layout)
+    rows = mx.array(pool).astype(getattr(mx, dtype))
+    if group.coding:  # Bytes of all ones make scales that are NaN.
+        unused = np.isnan(pool).any(axis=(1, 2, 3))[:, None]
+        rows = mx.array(
+            np.where(unused, np.int8(-1), codes.encode_numpy(np.nan_to_num(pool), group.coding))
+        )
+    pools.arrays[0] = mx.unflatten(rows, 0, (pages, 16))
+    mx.eval(pools.arrays)
+    return pools
+
+
+def check_attention(extents, queries, kv, size, dtype, library, padding=0, **style):
+    layout = Layout(
+        [PagedRows((2, kv, size), dtype, style.get("window"))], style.get("kv_bits", 16)
+    )
+    pieces, pages = scattered_pieces(extents, style.get("window"))
+    rotated = {"partial_rotary_factor": style.get("rotated", 1)}
+    norms = tuple(Norm(1 + noise((size,), dtype, seed) / 4, 1e-2) for seed in (1, 2))
+    heads = Heads(
+        state=0,
+        queries=queries,
+        kv=kv,
+        size=size,
+        scale=size**-0.5,
+        rope=Rope(rotated, size, 32768, 1e4) if style.get("rotated", 1) else None,
+        query_norm=norms[0] if style.get("normed") else None,
+        key_norm=norms[1] if style.get("normed") else None,
+        sinks=noise((queries,), dtype).astype(mx.float32) + 2 if style.get("sinks") else None,
+        **style.get("heads", {}),
+    )
+    rows = sum(length for _, length in extents)
+    qkv = noise((rows + padding, (queries + heads.projections * kv + 1) * size), dtype)
+    ours, theirs = (pools_for(pieces, pages, layout, dtype) for _ in range(2))
+    tables = build_tables(
+        pieces, layout, rows + padding, shares_keys=style.get("shares_keys", False)
+    )
+    fused = FusedOps(library, layout, ours.arrays, tables, [p for p in pieces if is_long(p)])
+    got = fused.attend(qkv, heads)
+    expected = PlainOps(pieces, theirs).attend(qkv[:rows], heads)
+    mx.eval(got, expected)
+    if coding := layout.groups[0].coding:
+        assert_same_codes(ours.arrays[0], theirs.arrays[0], coding)
+        # Over the very rows that the kernel wrote, the usual tolerance holds.
+        reader = dataclasses.replace(heads, projections=0)
+        expected = PlainOps(pieces, ours).attend(qkv[:rows], reader)
+    else:
+        assert_close(ours.arrays[0], theirs.arrays[0], dtype)
+    assert_close(got[:rows], expected, dtype)
+    assert not got[rows:].any()
+
+
+def assert_same_codes(got, expected, coding):
+    """But for the few that a rounding has moved by one."""
+    got, expected = (np.array(each).reshape(-1, *coding.shape) for each in (got, expected))
+    got, expected = (each[:, : coding.scale_bytes.stop].astype(int) for each in (got, expected))
+    assert np.abs(got - expected).max() <= 1
+    assert np.count_nonzero(got != expected) <= 32
+
+
+def sabotage(monkeypatch, old, new):
+    read = dialect._read
+    assert sum(old in read(path.stem) for path in dialect.Path(dialect.__file__).parent.glob("*.h"))
+    monkeypatch.setattr(dialect, "_read", lambda name: read(name).replace(old, new))
