@@ -5,7 +5,19 @@ import sys
 import typer
 
 from ..launchd.job import ServiceError
-from .commands import cache, chat, config, doctor, logs, models, requests, serve, service, status
+from .commands import (
+    cache,
+    chat,
+    config,
+    convert,
+    doctor,
+    logs,
+    models,
+    requests,
+    serve,
+    service,
+    status,
+)
 from .errors import UserError
 
 app = typer.Typer(
@@ -16,6 +28,7 @@ app = typer.Typer(
 )
 for command in (serve.serve, status.status, status.top, logs.logs, chat.chat, doctor.doctor):
     app.command()(command)
+app.command()(convert.convert)
 for group in (models.app, requests.app, cache.app, config.app, service.app):
     app.add_typer(group)
 

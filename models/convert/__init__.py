@@ -1,0 +1,1 @@
+"""Writing checkpoints in MLX's format. `messages`, `accepted` and `destination` import no MLX."""

@@ -1,0 +1,33 @@
+"""The converter's process: an `Order` on standard input, and events on standard output.
+
+If the command dies, the next event cannot be written, and the work is undone like any that fails.
+"""
+
+import os
+import sys
+
+import msgspec
+
+from ..checkpoint.folder import CheckpointError
+from .conversion import convert
+from .messages import ConversionError, Event, Failure, Order
+
+
+def main() -> None:
+    order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
+    try:
+        convert(order, _tell)
+    except BrokenPipeError:
+        pass
+    except (CheckpointError, ConversionError) as error:
+        _tell(Failure(str(error)))
+    except OSError as error:
+        _tell(Failure(f"{error.filename or order.destination}: {error.strerror or error}"))
+
+
+def _tell(event: Event) -> None:
+    os.write(sys.stdout.fileno(), msgspec.json.encode(event) + b"\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""Which sources can be converted, told from the config so that a refusal precedes a download."""
+
+from ..checkpoint.folder import CheckpointError, Json, parse
+from ..families import module_for
+
+ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
+_FLOAT_METHODS = ("fp8", "fbgemm_fp8", "modelopt", "compressed-tensors")
+
+
+def vet(config: Json) -> None:
+    plain = without_float_storage(config)
+    if config.get("model_type") in ASSISTANTS:
+        plain = plain | {"model_type": "gemma4"}
+    module_for(plain)
+
+
+def float_storage(config: Json) -> Json:
+    """The settings of a publisher's fp8 or fp4 storage, if the checkpoint has that."""
+    settings = parse(config.get("quantization_config") or {}, Json, "quantization_config")
+    if settings.get("quant_method") not in _FLOAT_METHODS:
+        return {}
+    for group in parse(settings.get("config_groups") or {}, Json, "config_groups").values():
+        weights = parse(parse(group, Json, "config_groups").get("weights") or {}, Json, "weights")
+        if weights.get("type", "float") != "float":
+            raise CheckpointError(
+                f"{settings['quant_method']} quantization to integers is not supported; "
+                "use the unquantized checkpoint"
+            )
+    return settings
+
+
+def without_float_storage(config: Json) -> Json:
+    if not float_storage(config):
+        return config
+    return {key: value for key, value in config.items() if key != "quantization_config"}

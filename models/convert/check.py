@@ -1,0 +1,136 @@
+"""How far a conversion's predictions are from its source's.
+
+The two models take turns in memory. Between them, the source's predictions wait in a file that
+has no name, so that nothing can leave it behind.
+"""
+
+import gc
+import math
+import tempfile
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from ...cache.arrays import evaluate, numpy_view
+from ...cache.layout import FixedState, Layout
+from ...cache.pages import Resize
+from ..checkpoint.weights import Weights
+from ..device import Device, choose_forward
+from ..load import build_model
+from ..model import Model
+from ..plan import Piece
+from .messages import Checking, ConversionError, Divergence, Event
+from .source import Source, open_source
+from .survey import Contents
+
+_MOST_TOKENS = 2048
+_STEP_TOKENS = 256
+_tokenizers: Any = tokenizers  # It is only partly typed.
+
+
+def sample_tokens(text: str, source: Source, contents: Contents) -> list[int]:
+    settings = contents.settings
+    if settings is None:
+        raise ConversionError("--check needs a model that predicts by itself, not an assistant")
+    if "tokenizer.json" not in source.companions:
+        raise ConversionError("--check needs the source's tokenizer.json")
+    try:
+        tokenizer = _tokenizers.Tokenizer.from_file(str(source.companions["tokenizer.json"]))
+    except Exception as error:  # The library raises nothing narrower.
+        raise ConversionError(f"cannot read the source's tokenizer.json: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokens: list[int] = tokenizer.encode(text).ids
+    # Gemma predicts nonsense without this, and its chat template is what usually adds it.
+    if (first := tokenizer.token_to_id("<bos>")) is not None and tokens[:1] != [first]:
+        tokens.insert(0, first)
+    tokens = tokens[: min(_MOST_TOKENS, settings.max_position_embeddings)]
+    if len(tokens) < 2:
+        raise ConversionError("the text for --check has fewer than two tokens")
+    if max(tokens) >= settings.vocab_size:
+        raise ConversionError("the source's tokenizer has tokens that its model lacks")
+    return tokens
+
+
+def vet_memory(contents: Contents, device: Device) -> None:
+    parts = [part for matrix in contents.matrices.values() for part in matrix.parts]
+    needed = sum(
+        each.size * 4 if device.prefers_numpy and not part.form else each.nbytes
+        for part in parts
+        for each in part.arrays
+    )
+    if needed > device.memory_bytes:
+        raise ConversionError(
+            f"--check runs the source, which takes {needed / 2**30:.1f} GiB, and this machine has "
+            f"{device.memory_bytes / 2**30:.1f} GiB; convert without --check"
+        )
+
+
+def scratch_bytes(tokens: Sequence[int], contents: Contents) -> int:
+    return len(tokens) * contents.settings.vocab_size * 4 if contents.settings else 0
+
+
+def compare(
+    source: Path, result: Path, tokens: list[int], device: Device, tell: Callable[[Event], None]
+) -> Divergence:
+    inputs, targets, done = tokens[:-1], np.array(tokens[1:]), 0
+
+    def predictions(folder: Path) -> Iterator[NDArray[np.float32]]:
+        nonlocal done
+        gc.collect()
+        mx.clear_cache()
+        tell(Checking(done, 2 * len(inputs)))
+        for rows in _logprobs(_load(folder, device), inputs, device):
+            tell(Checking(done := done + len(rows), 2 * len(inputs)))
+            yield rows
+
+    with tempfile.TemporaryFile(dir=result.parent) as scratch:
+        for rows in predictions(source):
+            scratch.write(rows.data)
+        scratch.seek(0)
+        scores: list[list[float]] = []
+        ours = (row for rows in predictions(result) for row in rows)
+        for got, target in zip(ours, targets, strict=True):
+            wanted = np.frombuffer(scratch.read(got.nbytes), np.float32).astype(np.float64)
+            kl, agrees = np.exp(wanted) @ (wanted - got), wanted.argmax() == got.argmax()
+            scores.append([float(each) for each in (kl, agrees, wanted[target], got[target])])
+    if not np.isfinite(scores).all():
+        raise ConversionError(f"{result} is written, but it or its source predicts NaN")
+    kls, agreements, source_logprobs, logprobs = np.array(scores).T
+    return Divergence(
+        tokens=len(inputs),
+        mean_kl=max(0.0, float(kls.mean())),
+        p99_kl=max(0.0, float(np.quantile(kls, 0.99))),
+        same_top_token=float(agreements.mean()),
+        source_perplexity=math.exp(-source_logprobs.mean()),
+        perplexity=math.exp(-logprobs.mean()),
+    )
+
+
+def _load(folder: Path, device: Device) -> Model:
+    source = open_source(folder)
+    return build_model(source.config, Weights(source.tensors, through_numpy=device.prefers_numpy))
+
+
+def _logprobs(model: Model, tokens: list[int], device: Device) -> Iterator[NDArray[np.float32]]:
+    """Of the token after each of `tokens`, some rows at a time."""
+    forward, tables = choose_forward(model, device, use_kernels=False).forward, list[bytes]()
+    for number, group in enumerate(Layout(model.states).groups):
+        pages = range(-(-len(tokens) // group.page_tokens))
+        table = [0] * len(pages) if isinstance(group.state, FixedState) else pages
+        forward.resize(Resize(number, max(table) + 1, {}))
+        tables.append(array("i", table).tobytes())
+    for start in range(0, len(tokens), _STEP_TOKENS):
+        piece = Piece(
+            start=start, tokens=tokens[start : start + _STEP_TOKENS], tables=tuple(tables)
+        )
+        logits = model.logits(forward.hidden(mx.array(piece.tokens), [piece])).astype(mx.float32)
+        rows = mx.contiguous(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
+        evaluate(rows)
+        yield numpy_view(rows)

@@ -1,0 +1,119 @@
+"""The result's config.json, in the dialect that mlx-lm reads as well."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from msgspec import to_builtins
+
+from ..checkpoint.folder import Json, parse, text_settings
+from ..families import gemma3, gemma4, llama, qwen3_moe, qwen3_next
+from ..layers.builder import DecoderConfig
+from ..layers.linear import Format
+
+# mlx-lm knows these types only inside their wrappers.
+_WRAPPED_ONLY = ("qwen3_5_text", "qwen3_5_moe_text", "gemma4_unified_text")
+_OUTDATED = ("quantization", "quantization_config", "vision_config", "audio_config", "expert_dtype")
+# Where a config leaves these out, mlx-lm fails or assumes something else than transformers does.
+_STATED = (
+    "vocab_size",
+    "num_attention_heads",
+    "max_position_embeddings",
+    "rms_norm_eps",
+    "intermediate_size",
+)
+_STATED_FOR_EXPERTS = (
+    "num_experts_per_tok",
+    "moe_intermediate_size",
+    "norm_topk_prob",
+    "decoder_sparse_step",
+    "mlp_only_layers",
+)
+_STATED_FOR_GEMMA = (
+    "sliding_window",
+    "final_logit_softcapping",
+    "query_pre_attn_scalar",
+    "num_kv_shared_layers",
+    "use_double_wide_mlp",
+    "hidden_size_per_layer_input",
+)
+
+
+def for_mlx(config: Json, settings: DecoderConfig | None, *, is_tied: bool) -> Json:
+    """`settings` is what the family made of `config`. Our loader makes the same of the result."""
+    outer = {key: value for key, value in config.items() if key not in _OUTDATED}
+    if settings is None:
+        return outer
+    text = {key: value for key, value in text_settings(outer).items() if key not in _OUTDATED}
+    text["tie_word_embeddings"] = is_tied
+    if config["model_type"] != "deepseek_v4":  # Which mlx-lm lacks.
+        text |= _stated(text, settings) | _older_rope(text, settings)
+    if "text_config" not in config:
+        if config["model_type"] not in _WRAPPED_ONLY:
+            return text
+        outer = {key: text[key] for key in ("bos_token_id", "eos_token_id") if key in text}
+        outer["model_type"] = config["model_type"].removesuffix("_text")
+    shared = {"tie_word_embeddings": is_tied, "vocab_size": settings.vocab_size}
+    return outer | shared | {"text_config": text}
+
+
+def quantization_fields(formats: Mapping[str, Format | None]) -> Json:
+    """The commonest format, and beside it each module that differs."""
+    counts = Counter(tuple(sorted(form.items())) for form in formats.values() if form)
+    if not counts:
+        return {}
+    usual: Json = dict(counts.most_common(1)[0][0])
+    fields = usual | {name: form or False for name, form in formats.items() if form != usual}
+    return {"quantization": fields, "quantization_config": fields}
+
+
+def _stated(text: Json, settings: DecoderConfig) -> Json:
+    known: Json = to_builtins(settings)
+    layers, keys = range(settings.num_hidden_layers), _STATED
+    fields: Json = {"num_key_value_heads": settings.kv_heads, "head_dim": settings.head_size}
+    if isinstance(settings, llama.Config):
+        slides = [bool(settings.window(n, by_default=settings.slides(n))) for n in layers]
+        if any(slides) and not all(slides):  # mlx-lm fails without a layer of full attention.
+            fields |= _layer_types(slides) | {"sliding_window": settings.sliding_window}
+    if isinstance(settings, qwen3_moe.Config) and settings.experts:
+        keys += _STATED_FOR_EXPERTS
+        fields["num_experts"] = settings.experts
+    if isinstance(settings, qwen3_next.Config):
+        keys += tuple(key for key in known if key.startswith(("linear_", "shared_expert_")))
+        fields["full_attention_interval"] = _period([n in settings.linear_layers for n in layers])
+    if isinstance(settings, gemma3.GemmaConfig):
+        keys += _STATED_FOR_GEMMA
+        slides = [bool(settings.window_of(n)) for n in layers]
+        fields |= _layer_types(slides) | {"sliding_window_pattern": _period(slides)}
+    if isinstance(settings, gemma4.Config):
+        kv_heads, fields["global_head_dim"] = settings.heads(layers[-1])
+        fields["num_global_key_value_heads"] = kv_heads
+    return {key: known[key] for key in keys if key in known and text.get(key) is None} | fields
+
+
+def _layer_types(slides: list[bool]) -> Json:
+    return {"layer_types": ["sliding_attention" if each else "full_attention" for each in slides]}
+
+
+def _period(is_local: list[bool]) -> int:
+    """How often a layer of full attention comes."""
+    return [*is_local, False].index(False) + 1
+
+
+def _older_rope(text: Json, settings: DecoderConfig) -> Json:
+    """mlx-lm reads one spelling for each family, and silently ignores the other."""
+    if isinstance(settings, gemma4.Config):
+        return {}
+    newer, fields = parse(text.get("rope_parameters") or {}, Json), Json()
+    if isinstance(settings, gemma3.Config):
+        if base := parse(newer.get("sliding_attention") or {}, Json).get("rope_theta"):
+            fields["rope_local_base_freq"] = base
+        newer = parse(newer.get("full_attention") or {}, Json)
+    flat = {key: text.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    merged = parse(flat | newer | parse(text.get("rope_scaling") or {}, Json), Json)
+    merged["rope_type"] = merged.get("rope_type") or merged.get("type", "default")
+    if str(text["model_type"]).startswith("qwen3_5"):
+        return {"rope_parameters": merged}
+    fields |= {key: merged.pop(key) for key in flat if key in merged}
+    if merged["rope_type"] == "yarn":
+        merged.setdefault("original_max_position_embeddings", settings.max_position_embeddings)
+    return fields if merged["rope_type"] == "default" else fields | {"rope_scaling": merged}

@@ -1,0 +1,110 @@
+"""A conversion from end to end. Whatever can be refused is refused before the first write."""
+
+import json
+import math
+import shutil
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from ..device import open_device
+from ..layers.linear import Format
+from . import check
+from .config import for_mlx, quantization_fields
+from .destination import Destination
+from .encoding import Entry, matrix_entry, plain_entry
+from .messages import Event, Order, Progress, Wishes, Written
+from .recipe import choose_formats
+from .shards import deal, index_of, write_shard
+from .source import Source, open_source
+from .spelling import respell
+from .survey import Contents, survey
+
+_SPARE_BYTES = 2**24  # For headers, JSON and the file system's own records.
+_IDLE_BUFFER_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class Plan:
+    shards: dict[str, list[Entry]]
+    documents: dict[str, object]  # As JSON.
+    formats: Counter[str]  # How many of the matrices' numbers each holds.
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(entry.nbytes for shard in self.shards.values() for entry in shard)
+
+
+def convert(order: Order, tell: Callable[[Event], None]) -> None:
+    device, origin = open_device(), Path(order.source)
+    mx.set_cache_limit(_IDLE_BUFFER_BYTES)
+    destination = Destination(Path(order.destination), replaces=order.replaces)
+    destination.vet(origin)
+    source = open_source(origin)
+    contents = survey(source)
+    tokens: list[int] = []
+    if order.sample is not None:
+        tokens = check.sample_tokens(order.sample, source, contents)
+        check.vet_memory(contents, device)
+    plan = make_plan(source, contents, order.wishes)
+    needed = plan.weight_bytes + check.scratch_bytes(tokens, contents) + _SPARE_BYTES
+    needed += sum(file.stat().st_size for file in source.companions.values())
+    with destination.staged(needed) as folder:
+        _write(folder, plan, source.companions, tell)
+    names = (slot.name for shard in plan.shards.values() for each in shard for slot in each.slots)
+    tell(
+        Written(
+            folder=str(destination.folder),
+            weight_bytes=plan.weight_bytes,
+            bits_per_weight=8 * plan.weight_bytes / plan.formats.total(),
+            formats=dict(plan.formats.most_common()),
+            drafter_tensors=sum(name.startswith("mtp.") for name in names),
+        )
+    )
+    if tokens:
+        tell(check.compare(origin, destination.folder, tokens, device, tell))
+
+
+def make_plan(source: Source, contents: Contents, wishes: Wishes) -> Plan:
+    config = for_mlx(source.config, contents.settings, is_tied="lm_head" not in contents.matrices)
+    is_wrapped = contents.settings is not None and "text_config" in config
+    respell(contents, config["model_type"], is_wrapped=is_wrapped)
+    chosen = choose_formats(contents.matrices, wishes)
+    entries, formats = list[Entry](), Counter[str]()
+    for name, form in chosen.items():
+        matrix = contents.matrices.pop(name)
+        entries.append(matrix_entry(name, matrix, form, contents.dtype))
+        formats[_describe(form, contents.dtype)] += math.prod(matrix.shape)
+    entries += [plain_entry(name, contents.others.pop(name)) for name in list(contents.others)]
+    shards = deal(entries)
+    documents: dict[str, object] = {
+        "model.safetensors.index.json": index_of(shards),
+        # Last, since it is what makes a folder look like a model.
+        "config.json": config | quantization_fields(chosen),
+    }
+    return Plan(shards, documents, formats)
+
+
+def _write(
+    folder: Path, plan: Plan, companions: dict[str, Path], tell: Callable[[Event], None]
+) -> None:
+    done, total = 0, plan.weight_bytes
+    for name, shard in plan.shards.items():
+        for size in write_shard(folder / name, shard):
+            tell(Progress(name, done := done + size, total))
+    for name, file in companions.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, folder / name)
+    for name, fields in plan.documents.items():
+        (folder / name).write_text(json.dumps(fields, indent=2) + "\n")
+
+
+def _describe(form: Format | None, dtype: mx.Dtype) -> str:
+    if form is None:
+        return str(dtype).rpartition(".")[2]
+    if form["mode"] == "affine":
+        return f"{form['bits']} bits in groups of {form['group_size']}"
+    return form["mode"]

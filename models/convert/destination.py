@@ -1,0 +1,125 @@
+"""The folder that a conversion makes, which appears whole or not at all.
+
+Work happens in a hidden neighbour, locked for as long as its maker lives. It holds `new`, and
+`old` between the two renames that replace a folder. Nothing else is ever deleted.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..checkpoint.folder import CheckpointError, read_json
+from .messages import ConversionError
+
+RECORD = "conversion.json"  # Lists the files that we wrote, and so marks a folder as ours.
+_LITTER = {".DS_Store"}
+
+
+class Destination:
+    def __init__(self, folder: Path, *, replaces: bool = False) -> None:
+        self.folder, self._replaces = Path(os.path.realpath(folder)), replaces
+        self._work = self.folder.parent / f".{self.folder.name}.converting"
+
+    def vet(self, source: Path | None = None) -> None:
+        """Raise unless the folder may be written."""
+        folder = self.folder
+        if source and any(path.resolve().is_relative_to(folder) for path in _parts(source)):
+            raise ConversionError(f"{folder} holds the source; choose another folder")
+        if not folder.exists():
+            return
+        if not folder.is_dir():
+            raise ConversionError(f"{folder} is a file; name a new folder")
+        if folder.is_mount() or folder == Path.cwd():
+            raise ConversionError(f"{folder} cannot be replaced while in use; name a folder in it")
+        recorded = _recorded(folder)
+        if stranger := next((n for n in _names(folder) if n not in recorded | _LITTER), None):
+            raise ConversionError(
+                f"{folder} holds {stranger!r}, which no conversion wrote, so not even "
+                "--force replaces it; choose another folder"
+            )
+        if recorded and not self._replaces:
+            raise ConversionError(f"{folder} holds an earlier conversion; --force replaces it")
+
+    @contextmanager
+    def staged(self, needed_bytes: int) -> Generator[Path]:
+        """A folder to fill. It becomes the destination if the block ends without an error."""
+        self._work.mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            try:
+                self._clear()
+                self.vet()
+                if (free := shutil.disk_usage(self._work).free) < needed_bytes:
+                    raise ConversionError(
+                        f"the conversion needs {needed_bytes / 2**20:,.1f} MiB, "
+                        f"and {self.folder.parent} has {free / 2**20:,.1f} MiB free"
+                    )
+                (new := self._work / "new").mkdir()
+                yield new
+                self._commit(new)
+            finally:
+                self._clear()
+                with suppress(OSError):
+                    self._work.rmdir()
+
+    def sweep(self) -> None:
+        """Clear up after a conversion that was killed. One that still runs is left alone."""
+        with suppress(OSError, ConversionError), self._locked():
+            self._clear()
+            self._work.rmdir()
+
+    @contextmanager
+    def _locked(self) -> Generator[None]:
+        handle = os.open(self._work, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConversionError(f"another conversion is writing {self.folder}") from None
+            yield
+        finally:
+            os.close(handle)
+
+    def _commit(self, new: Path) -> None:
+        (new / RECORD).write_text(json.dumps({"files": sorted(_names(new))}, indent=2) + "\n")
+        for path in (*new.rglob("*"), new):
+            _flush(path)
+        self.vet()  # It may have changed meanwhile.
+        if self.folder.exists():
+            self.folder.rename(self._work / "old")
+        new.rename(self.folder)
+        _flush(self.folder.parent)
+
+    def _clear(self) -> None:
+        new, old = self._work / "new", self._work / "old"
+        if old.exists() and new.exists() and not self.folder.exists():
+            old.rename(self.folder)  # The replacement stopped between its renames.
+        for folder in (old, new):
+            if folder.exists():
+                shutil.rmtree(folder)
+
+
+def _parts(source: Path) -> list[Path]:
+    """A folder's files may be links to somewhere else."""
+    return [source, *source.iterdir()] if source.is_dir() else [source]
+
+
+def _names(folder: Path) -> Iterator[str]:
+    return (str(path.relative_to(folder)) for path in folder.rglob("*"))
+
+
+def _recorded(folder: Path) -> set[str]:
+    with suppress(CheckpointError, KeyError, TypeError):
+        return {RECORD, *read_json(folder / RECORD)["files"]}
+    return set()
+
+
+def _flush(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)

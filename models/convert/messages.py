@@ -1,0 +1,86 @@
+"""What the command tells the converter's process, and the lines of JSON that it gets back."""
+
+from msgspec import Struct
+
+UNQUANTIZED = 16
+# For each mode: its widths and its group sizes, the usual one first.
+MODES = {
+    "affine": ((4, 2, 3, 5, 6, 8), (64, 32, 128)),
+    "mxfp4": ((4,), (32,)),
+    "nvfp4": ((4,), (16,)),
+    "mxfp8": ((8,), (32,)),
+}
+
+
+class ConversionError(Exception):
+    """The conversion cannot be done. The message is one line that says why."""
+
+
+class Wishes(Struct, frozen=True, kw_only=True):
+    """The quantization that was asked for. None leaves a choice open."""
+
+    mode: str | None = None
+    bits: int | None = None
+    group_size: int | None = None
+    mixed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.bits == UNQUANTIZED:
+            if self.mode is not None or self.group_size is not None or self.mixed:
+                raise ConversionError(
+                    "--bits 16 quantizes nothing, so it takes no --mode, --group-size or --mixed"
+                )
+            return
+        mode = "affine" if self.mode is None else self.mode
+        if mode not in MODES:
+            raise ConversionError(f"--mode is one of {', '.join(MODES)}, not {mode!r}")
+        given = {"--bits": self.bits, "--group-size": self.group_size}
+        for (option, value), allowed in zip(given.items(), MODES[mode], strict=True):
+            if value is not None and value not in allowed:
+                listed = ", ".join(map(str, sorted(allowed)))
+                raise ConversionError(f"{mode} takes {option} {listed}, not {value}")
+
+
+class Order(Struct, frozen=True, kw_only=True):
+    source: str
+    destination: str
+    wishes: Wishes = Wishes()
+    replaces: bool = False
+    sample: str | None = None  # The text on which to compare the result with its source.
+
+
+class Progress(Struct, frozen=True, tag=True):
+    file: str  # What is being written.
+    done_bytes: int
+    total_bytes: int
+
+
+class Written(Struct, frozen=True, tag=True):
+    folder: str
+    weight_bytes: int
+    bits_per_weight: float
+    formats: dict[str, int]  # How many of the matrices' numbers each format holds.
+    drafter_tensors: int
+
+
+class Checking(Struct, frozen=True, tag=True):
+    done_tokens: int  # Each counts twice, once for each model.
+    total_tokens: int
+
+
+class Divergence(Struct, frozen=True, tag=True):
+    """KL(source || result) of the next token, in nats."""
+
+    tokens: int
+    mean_kl: float
+    p99_kl: float
+    same_top_token: float  # As a share of the positions.
+    source_perplexity: float
+    perplexity: float
+
+
+class Failure(Struct, frozen=True, tag=True):
+    reason: str
+
+
+Event = Progress | Written | Checking | Divergence | Failure

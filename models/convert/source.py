@@ -1,0 +1,43 @@
+"""A checkpoint to convert: its config, its tensors and the files that travel with them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from ..checkpoint.folder import Json, read_json
+from ..checkpoint.weights import read_tensors
+from .accepted import float_storage, vet, without_float_storage
+from .float_storage import decode
+
+_COMPANIONS = (
+    "generation_config.json",
+    "tokenizer*.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "LICENSE*",
+    "NOTICE*",
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    config: Json
+    tensors: dict[str, mx.array]  # None is read until it is evaluated.
+    companions: dict[str, Path]  # By their names in the result.
+
+
+def open_source(folder: Path) -> Source:
+    config = read_json(folder / "config.json")
+    vet(config)
+    tensors = read_tensors(folder)
+    if settings := float_storage(config):
+        decode(tensors, settings)
+    files = (file for pattern in _COMPANIONS for file in folder.glob(pattern) if file.is_file())
+    companions = {str(file.relative_to(folder)): file for file in files}
+    return Source(without_float_storage(config), tensors, companions)

@@ -1,0 +1,117 @@
+"""What a checkpoint holds, learnt by letting its family's loader ask for it.
+
+So every spelling that can be served can be converted, and a missing, misshapen or unknown tensor
+is found before anything is written.
+"""
+
+import gc
+import re
+from dataclasses import dataclass, field
+from typing import cast
+
+import mlx.core as mx
+
+from ..checkpoint.folder import CheckpointError, Json, parse
+from ..checkpoint.stored import Stored
+from ..checkpoint.weights import Shape, Weights
+from ..layers.builder import DecoderConfig
+from ..layers.decoder import LanguageModel
+from ..load import build_model
+from .accepted import ASSISTANTS
+from .source import Source
+
+HEAD = re.compile(r"(model\.)?mtp\.")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    shape: Shape  # Of the numbers that it stands for: [outputs, inputs], perhaps for each expert.
+    parts: list[Stored]  # The whole, or an expert each. None has a bias.
+
+
+@dataclass
+class Contents:
+    """Everything is lazy. Whoever removes an entry holds the last reference to its bytes."""
+
+    dtype: mx.Dtype = mx.float32
+    settings: DecoderConfig | None = None  # As the family read them. An assistant has none.
+    matrices: dict[str, Matrix] = field(default_factory=dict[str, Matrix])  # By module.
+    others: dict[str, mx.array] = field(default_factory=dict[str, mx.array])
+
+
+def survey(source: Source) -> Contents:
+    """This empties `source.tensors`."""
+    recorder = _Recorder(source)
+    contents = recorder.contents
+    if source.config["model_type"] in ASSISTANTS:
+        recorder.take_unasked(list(source.tensors))
+    else:
+        contents.settings = cast(LanguageModel, build_model(source.config, recorder)).config
+    contents.dtype = recorder.dtype
+    gc.collect()  # The model's graphs would keep each tensor in memory once it has been read.
+    return contents
+
+
+class _Recorder(Weights):
+    """Notes what is asked for, and evaluates nothing."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source.tensors)
+        self.contents = Contents()
+        self._quantization = parse(source.config.get("quantization") or {}, Json, "quantization")
+
+    def skip(self, pattern: str) -> None:
+        """A drafter's head stays, and so is respelt along with the rest."""
+        super().skip(rf"^(?!{HEAD.pattern}).*?(?:{pattern})")
+
+    def floats(self, name: str, shape: Shape, dtype: mx.Dtype | None = None) -> mx.array:
+        as_stored = self._tensors.get(name)
+        tensor = super().floats(name, shape, dtype)
+        # What the family wants in a type of its own must not be rounded to the model's.
+        self.contents.others[name] = as_stored if dtype and as_stored is not None else tensor
+        return tensor
+
+    def indexes(self, name: str, shape: Shape, below: int) -> mx.array:
+        tensor = super().indexes(name, shape, below)
+        self.contents.others[name] = tensor.astype(mx.int32)
+        return tensor
+
+    def stored(self, name: str, *shape: int, bias: bool = False) -> Stored:
+        stored = super().stored(name, *shape, bias=bias)
+        for part in ("weight", "scales", "biases"):
+            self.contents.others.pop(f"{name}.{part}", None)
+        self.contents.matrices[name] = Matrix(shape, [Stored(stored.arrays, stored.form)])
+        return stored
+
+    def finish(self) -> None:
+        self.take_unasked(self.matching(f"^{HEAD.pattern}"))
+        super().finish()
+
+    def take_unasked(self, names: list[str]) -> None:
+        """A drafter's tensors, which are told apart by their names and ranks."""
+        for name in names:
+            shape = self.shape_of(name)
+            if name.endswith(".weight") and shape and len(shape) > 1:
+                module = name.removesuffix(".weight")
+                self.stored(module, *shape[:-1], self._inputs(module))
+        for name in filter(self.__contains__, names):
+            self.contents.others[name] = self._take(name)
+
+    def _inputs(self, module: str) -> int:
+        width, scales = (
+            self._tensors[f"{module}.weight"].shape[-1],
+            self._tensors.get(f"{module}.scales"),
+        )
+        if scales is None:
+            return width
+        groups = scales.shape[-1]
+        if scales.dtype == mx.uint8:  # Only nvfp4 has two words to a group.
+            return groups * (16 if width == 2 * groups else 32)
+        own = self._quantization.get(self._spelt(f"{module}.weight").removesuffix(".weight"))
+        size = parse(self._quantization if own in (None, True) else own, Json).get("group_size")
+        if not isinstance(size, int):
+            raise CheckpointError(f"config.json does not give the group size of {module}")
+        return groups * size
+
+    def _evaluate(self, array: mx.array) -> None:
+        pass

@@ -1,0 +1,80 @@
+"""Conversions in this process, and the cases that mlx-lm has been shown."""
+
+import hashlib
+import json
+import re
+
+import mlx.core as mx
+
+from support.checkpoints import copy_checkpoint, rewrite_tensors
+from treadle.models.checkpoint.weights import read_tensors
+from treadle.models.convert.conversion import convert
+from treadle.models.convert.messages import Order, Wishes
+
+# Past the tiny windows of 24, and within Qwen2's, which mlx-lm does not have.
+PROMPT = [3 + 37 * n % 311 for n in range(36)]
+PEER_CASES = {
+    "llama": {"bits": 3, "mixed": True},
+    "llama-biased": {"mode": "nvfp4"},
+    "mistral": {"mode": "mxfp4", "mixed": True},
+    "smollm3": {"bits": 8, "group_size": 128},
+    "qwen2": {"bits": 2, "group_size": 32},
+    "qwen3": {"mode": "mxfp8"},
+    "qwen3-quantized": {"bits": 5},
+    "qwen3_moe": {"mode": "mxfp4"},
+    "qwen3_next": {},
+    "qwen3_5": {"bits": 6},
+    "qwen3_5_moe": {"mixed": True},
+    "qwen3_5_moe-published": {"mode": "nvfp4"},
+    "gemma3": {},
+    "gemma3-quantized": {"bits": 16},
+    "gemma4-shared": {},
+    "gemma4-experts": {"mixed": True},
+    "gemma4-unified": {"mode": "mxfp4"},
+    "gpt_oss": {"bits": 8},
+    "gpt_oss-published": {"bits": 4},
+}
+
+
+def converted(source, to, *, sample=None, replaces=False, **wishes):
+    """The events of a conversion."""
+    order = Order(
+        source=str(source),
+        destination=str(to),
+        wishes=Wishes(**wishes),
+        sample=sample,
+        replaces=replaces,
+    )
+    events = []
+    convert(order, events.append)
+    return events
+
+
+def with_head(name, to):
+    """A Qwen checkpoint with a drafter's head, whose layer is a copy of the model's second."""
+
+    def add(tensors):
+        own = {key: each for key, each in tensors.items() if not key.startswith("mtp.")}
+        layer = re.compile(r"model\.(language_model\.)?layers\.1\.")
+        head = {layer.sub("mtp.layers.0.", key): own[key] for key in own if layer.match(key)}
+        for n, norm in enumerate(("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")):
+            head[f"mtp.{norm}.weight"] = mx.random.normal((64,), key=mx.random.key(n)) / 8
+        head["mtp.fc.weight"] = mx.random.normal((64, 128), key=mx.random.key(3)) / 8
+        return own | head
+
+    rewrite_tensors(copy_checkpoint(name, to), add)
+    return to
+
+
+def peer_case(name, scratch):
+    prepare = with_head if name.startswith(("qwen3_5", "qwen3_next")) else copy_checkpoint
+    converted(prepare(name, scratch / "source"), scratch / "result", **PEER_CASES[name])
+    return scratch / "result"
+
+
+def outline_digest(folder):
+    """Changes with anything that decides whether mlx-lm can load the folder."""
+    shapes = {name: (each.shape, str(each.dtype)) for name, each in read_tensors(folder).items()}
+    names = "config.json", "model.safetensors.index.json"
+    documents = [json.loads((folder / name).read_text()) for name in names]
+    return hashlib.sha256(json.dumps([shapes, documents], sort_keys=True).encode()).hexdigest()[:16]
