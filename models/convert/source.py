@@ -10,6 +10,7 @@ from ..checkpoint.weights import read_tensors
 from .accepted import float_storage, vet, without_float_storage
 from .float_storage import decode
 
+_MODELOPT_FILE = "hf_quant_config.json"
 _COMPANIONS = (
     "generation_config.json",
     "tokenizer*.json",
@@ -36,7 +37,8 @@ def open_source(folder: Path) -> Source:
     config = read_json(folder / "config.json")
     vet(config)
     tensors = read_tensors(folder)
-    if settings := float_storage(config):
+    # Older ModelOpt exports describe their storage only in a file of their own.
+    if settings := float_storage(config) or read_json(folder / _MODELOPT_FILE, required=False):
         decode(tensors, settings)
     files = (file for pattern in _COMPANIONS for file in folder.glob(pattern) if file.is_file())
     companions = {str(file.relative_to(folder)): file for file in files}

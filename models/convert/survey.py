@@ -4,7 +4,6 @@ So every spelling that can be served can be converted, and a missing, misshapen 
 is found before anything is written.
 """
 
-import gc
 import re
 from dataclasses import dataclass, field
 from typing import cast
@@ -48,7 +47,6 @@ def survey(source: Source) -> Contents:
     else:
         contents.settings = cast(LanguageModel, build_model(source.config, recorder)).config
     contents.dtype = recorder.dtype
-    gc.collect()  # The model's graphs would keep each tensor in memory once it has been read.
     return contents
 
 
@@ -71,10 +69,16 @@ class _Recorder(Weights):
         self.contents.others[name] = as_stored if dtype and as_stored is not None else tensor
         return tensor
 
+    def hold(self, array: mx.array) -> mx.array:
+        """The model gets a blank, or it would keep each tensor in memory once that is read."""
+        return mx.zeros(array.shape, array.dtype)
+
     def indexes(self, name: str, shape: Shape, below: int) -> mx.array:
-        tensor = super().indexes(name, shape, below)
-        self.contents.others[name] = tensor.astype(mx.int32)
-        return tensor
+        as_stored = self._tensors.get(name)
+        blank = super().indexes(name, shape, below)
+        assert as_stored is not None
+        self.contents.others[name] = as_stored
+        return blank
 
     def stored(self, name: str, *shape: int, bias: bool = False) -> Stored:
         stored = super().stored(name, *shape, bias=bias)

@@ -72,7 +72,9 @@ def test_the_tensors_are_those_of_mlx_lm_s_own_conversion(tmp_path, monkeypatch,
         tensors = read_tensors(folder)
         return {k: v for k, v in tensors.items() if not any(part in k for part in parts)}
 
-    assert_same_tensors(*map(without_routers, (tmp_path / "result", folder_of(f"{family}-quantized"))))
+    assert_same_tensors(
+        *map(without_routers, (tmp_path / "result", folder_of(f"{family}-quantized")))
+    )
 
 
 def test_a_quantized_deepseek_computes_what_its_expanded_copy_does(tmp_path):
