@@ -77,7 +77,7 @@ class _Recorder(Weights):
         as_stored = self._tensors.get(name)
         blank = super().indexes(name, shape, below)
         assert as_stored is not None
-        self.contents.others[name] = as_stored
+        self.contents.others[name] = as_stored.astype(mx.int32)
         return blank
 
     def stored(self, name: str, *shape: int, bias: bool = False) -> Stored:
