@@ -51,7 +51,12 @@ def index(as_json: AsJson = False) -> None:
 
 @app.command()
 def pull(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A Hugging Face id. ID:Q4_K_M is one of its GGUF files."
+        ),
+    ],
     as_json: AsJson = False,
 ) -> None:
     """Download a model, or update it. An interrupted download resumes."""
@@ -76,7 +81,7 @@ def pull(
 
 @app.command()
 def inspect(model: Model, as_json: AsJson = False) -> None:
-    """Say from config.json alone whether a model can be served here, and what it would take."""
+    """Say from its config alone whether a model can be served here, and what it would take."""
     from ..serving.inventory import inspect_model
 
     found = inspect_model(anchored(model), _settings())

@@ -1,15 +1,20 @@
 """Arguments that several commands take."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id, alias or folder.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face id, alias, folder or GGUF file.")
+]
 Models = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[MODEL]...", help="Hugging Face ids or folders to load at start."),
+    typer.Argument(
+        metavar="[MODEL]...", help="Hugging Face ids, folders or GGUF files to load at start."
+    ),
 ]
 Host = Annotated[
     str | None, typer.Option(help="Default: 127.0.0.1. Beyond loopback, it needs an API key.")
@@ -38,6 +43,8 @@ MemoryBudget = Annotated[
 
 
 def anchored(model: str) -> str:
-    """A folder by its full path, since the daemon has another working directory."""
-    is_folder = model.startswith(".") or (model and Path(model).is_dir())
-    return str(Path(model).resolve()) if is_folder and not model.startswith("/") else model
+    """A folder or a file by its full path, since the daemon has another working directory."""
+    if model.startswith("/") or not (model.startswith(".") or (model and os.path.exists(model))):  # noqa: PTH110
+        return model
+    path = Path(model)  # A file keeps its own name, by which its other parts are found.
+    return str(path.parent.resolve() / path.name if path.is_file() else path.resolve())

@@ -104,26 +104,42 @@ class _Routes:
 
     async def remove(self) -> Response:
         name, settings = await _given_name(), self._settings
-        if name in settings.resident or name in settings.aliases.values():
-            message = f"{name} is pinned, aliased or named at start; undo that first"
-            raise RequestError(message, param="model", status=409)
-        if await trio.to_thread.run_sync(hub.snapshot, name):
-            await self._registry.unload(name, "being removed")
+        known = [name, *self._catalog.named, *self._registry.slots]
+        going = await trio.to_thread.run_sync(_going_with, name, known)
+        for each in going:
+            if each in settings.resident or each in settings.aliases.values():
+                message = f"{each} is pinned, aliased or named at start; undo that first"
+                raise RequestError(message, param="model", status=409)
+        for each in going:
+            if await trio.to_thread.run_sync(_is_in_cache, each):
+                await self._registry.unload(each, "being removed")
         try:
             freed = await trio.to_thread.run_sync(hub.remove, name)
         except CheckpointError as error:
             raise RequestError(f"cannot remove {name}: {error}", param="model") from None
-        self._catalog.introduced.pop(name, None)
         _log.info("model removed", model=name, freed_bytes=freed)
-        if settings.model.get(name) == ModelSettings():  # What `unpin` left would keep it listed.
-            self._edit(lambda document: document.get("model", {}).pop(name, None))
+        for each in going:
+            self._forget(each)
         return json_response({"id": name, "freed_bytes": freed})
+
+    def _forget(self, name: str) -> None:
+        self._catalog.introduced.pop(name, None)
+        if self._settings.model.get(name) == ModelSettings():  # What `unpin` left would list it.
+            self._edit(lambda document: document.get("model", {}).pop(name, None))
 
     def _edit(self, change: Callable[[Any], None]) -> None:
         try:
             self._config.edit(change)
         finally:
             self._apply()
+
+
+def _going_with(removed: str, names: list[str]) -> list[str]:
+    return [name for name in dict.fromkeys(names) if hub.goes_with(name, removed)]
+
+
+def _is_in_cache(name: str) -> bool:
+    return bool(hub.snapshot(name) or hub.cached_path(name))
 
 
 async def _given_name() -> str:

@@ -38,7 +38,7 @@ class Catalog:
         raise _not_found(f"the model {name!r} is not served here; {advice}")
 
     async def resolve_for_owner(self, name: str) -> str:
-        """Any folder will do, too. One that is known under another spelling keeps that."""
+        """Any folder or file will do, too. One that is known under another spelling keeps that."""
         if name.startswith(("/", "~")):
             return await trio.to_thread.run_sync(_spelling, name, self.named)
         if model := await self._lookup(name):
@@ -49,7 +49,7 @@ class Catalog:
         aliases = self._settings.aliases
         if name in aliases:
             return aliases[name]
-        if name in self.named or await trio.to_thread.run_sync(hub.cached, name):
+        if name in self.named or await trio.to_thread.run_sync(hub.cached_path, name):
             return name
         patterns = [alias for alias in aliases if _is_pattern(alias) and fnmatchcase(name, alias)]
         return aliases[max(patterns, key=len)] if patterns else None
@@ -67,11 +67,11 @@ def _spelling(name: str, known: list[str]) -> str:
     if name in known:
         return name
     try:
-        folder = hub.own_folder(name)
+        path = hub.own_path(name)
     except CheckpointError as error:
         raise _not_found(str(error)) from None
     for each in known:
         with suppress(OSError, RuntimeError):
-            if folder and folder.samefile(Path(each).expanduser()):
+            if path and path.samefile(Path(each).expanduser()):
                 return each
     return name

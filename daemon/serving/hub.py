@@ -1,33 +1,63 @@
-"""From a model's name to its folder: one of the user's own, or one in the Hugging Face cache."""
+"""From a model's name to its folder: one of the user's own, or one in the Hugging Face cache.
+
+A GGUF file's folder is its view, in our own cache. The gguf package is slow to import, so that
+waits until there is such a file.
+"""
 
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants, errors, scan_cache_dir
 
-from ...models.checkpoint.folder import CheckpointError, Json, parse, read_json, weight_files
+from ...models.checkpoint.folder import (
+    CheckpointError,
+    Json,
+    gguf_parts,
+    parse,
+    read_json,
+    weight_files,
+)
 from ...models.families import module_for
+from ..paths import find_paths
 from ..progress import show_progress
-from .download import STORAGE_PREFIX, pull, storage
+from . import quants
+from .download import STORAGE_PREFIX, main_snapshot, pull, storage
 
 # A model loads without these, and then has no chat template, or runs past its end token.
 _SILENTLY_MISSED = {"chat_template.jinja", "generation_config.json", "tokenizer_config.json"}
 
 
-def own_folder(name: str) -> Path | None:
-    """None if the name is a Hugging Face id."""
+def own_path(name: str) -> Path | None:
+    """A folder or a GGUF file. None if the name is a Hugging Face id."""
     try:
         path = Path(name).expanduser()
         if path.is_dir():
+            if not (path / "config.json").exists() and (
+                file := min(path.glob("*.gguf"), default=0)
+            ):
+                raise CheckpointError(
+                    f"{name} has no config.json; name a GGUF file, such as {file}"
+                )
+            return path.absolute()
+        if path.is_file() and _is_gguf(path):
             return path.absolute()
         if path.exists():
             raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise CheckpointError(f"cannot open {name}: {error}") from None
+    repository, _ = quants.split_name(name)
+    if repository.endswith(".gguf") and not storage(repository).exists():
+        raise CheckpointError(f"the file {name} does not exist")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise CheckpointError(f"the folder {name} does not exist")
     return None
+
+
+def own_folder(name: str) -> Path | None:
+    path = own_path(name)
+    return _view(path) if path and not path.is_dir() else path
 
 
 def find(name: str) -> Path | None:
@@ -47,18 +77,25 @@ def locate(name: str) -> Path:
 
 def snapshot(repository: str) -> Path | None:
     """The cache's folder, if it has config.json. A name that it does not list reaches no path."""
-    if repository in _repositories():
-        with suppress(OSError):
-            commit = (storage(repository) / "refs" / "main").read_text().strip()
-            folder = storage(repository) / "snapshots" / commit
-            return folder if (folder / "config.json").exists() else None
-    return None
+    return main_snapshot(repository) if repository in _repositories() else None
 
 
-def cached(repository: str) -> Path | None:
-    """The cache's folder for a model that is whole, and of an architecture that we serve."""
-    if folder := snapshot(repository):
-        with suppress(CheckpointError):
+def cached(name: str) -> Path | None:
+    """The folder for a model that is whole in the cache, and of an architecture that we serve."""
+    path = cached_path(name)
+    return _view(path) if path and not path.is_dir() else path
+
+
+def cached_path(name: str) -> Path | None:
+    """The same model's snapshot, or its first GGUF file. This reads little and writes nothing."""
+    with suppress(CheckpointError):
+        if files := next(_copies(name), None):
+            from ...models.checkpoint.gguf.header import read_architecture
+            from ...models.checkpoint.gguf.settings import check_architecture
+
+            check_architecture(read_architecture(files[0]))
+            return files[0]
+        if folder := snapshot(name):
             module_for(read_json(folder / "config.json"))
             weight_files(folder)
             needed = {"tokenizer.json", *_SILENTLY_MISSED.intersection(_offered(folder))}
@@ -67,37 +104,123 @@ def cached(repository: str) -> Path | None:
 
 
 def cached_models() -> list[str]:
-    return sorted(filter(cached, _repositories()))
+    names = set(_repositories())
+    for repository in tuple(names):
+        for files in _gguf_files(repository).values():
+            names.update(f"{repository}:{tag}" for tag in quants.models_among(files))
+    return sorted(filter(cached_path, names))
 
 
 def disk_bytes(name: str) -> int | None:
     with suppress(CheckpointError, OSError):
-        if folder := find(name):
-            return sum(file.stat().st_size for file in weight_files(folder))
+        if path := own_path(name) or cached_path(name):
+            is_folder = path.is_dir()
+            files = weight_files(path) if is_folder else map(path.with_name, gguf_parts(path.name))
+            return sum(file.stat().st_size for file in files)
     return None
 
 
-def remove(repository: str) -> int:
-    """Delete a repository from the cache, and return the bytes freed."""
-    if repository not in _repositories():
-        raise CheckpointError("it is not in the Hugging Face cache, and folders are never deleted")
+def goes_with(name: str, removed: str) -> bool:
+    """Whether removing the one model from the cache takes the other too."""
+    if removed in (name, quants.split_name(name)[0]):
+        return True
+    return any(files in _copies(removed) for files in _copies(name))
+
+
+def remove(name: str) -> int:
+    """Delete a repository from the cache, or one of its GGUF models. Returns the bytes freed."""
+    repository, tag = quants.split_name(name)
+    files = [file for copy in _copies(name) for file in copy]
+    if repository not in _repositories() or (tag is not None and not files):
+        raise CheckpointError(
+            "it is not in the Hugging Face cache, and your own folders and files are never deleted"
+        )
     folder = storage(repository)
-    freed = sum(file.stat().st_size for file in folder.glob("blobs/*") if file.exists())
     try:
-        with suppress(errors.CacheNotFound):  # The library knows which files others share.
-            cache = scan_cache_dir()
-            ours = (repo for repo in cache.repos if repo.repo_path.name == folder.name)
-            commits = {revision.commit_hash for repo in ours for revision in repo.revisions}
-            # A fork can have the same commits, and the library would not tell the two apart.
-            for repo in cache.repos:
-                if repo.repo_path.name != folder.name:
-                    commits -= {revision.commit_hash for revision in repo.revisions}
-            cache.delete_revisions(*commits).execute()
-        if folder.exists():
-            shutil.rmtree(folder)
+        before = _stored_bytes(folder)
+        others = {each for each in folder.glob("snapshots/**/*") if each.is_file()} - {*files}
+        if files and others:
+            _remove_files(files, others)
+        else:
+            _remove_repository(folder)
+        freed = before - _stored_bytes(folder)
     except OSError as error:
         raise CheckpointError(f"cannot delete {error.filename}: {error.strerror}") from None
+    if _views().exists():
+        from ...models.checkpoint.gguf.view import prune_views
+
+        prune_views(_views())
     return freed
+
+
+def _remove_files(files: list[Path], others: set[Path]) -> None:
+    """Each is a link to a blob, which the repository's other files may share."""
+
+    def blob_of(file: Path) -> Path:
+        return file.parent / file.readlink() if file.is_symlink() else file
+
+    kept = {blob_of(file).name for file in others if file.is_symlink()}
+    for file in files:
+        blob = blob_of(file)
+        file.unlink()
+        if blob.name not in kept and blob.parent.name == "blobs":
+            blob.unlink(missing_ok=True)
+
+
+def _remove_repository(folder: Path) -> None:
+    with suppress(errors.CacheNotFound):  # The library knows which files others share.
+        cache = scan_cache_dir()
+        ours = (repo for repo in cache.repos if repo.repo_path.name == folder.name)
+        commits = {revision.commit_hash for repo in ours for revision in repo.revisions}
+        # A fork can have the same commits, and the library would not tell the two apart.
+        for repo in cache.repos:
+            if repo.repo_path.name != folder.name:
+                commits -= {revision.commit_hash for revision in repo.revisions}
+        cache.delete_revisions(*commits).execute()
+    if folder.exists():
+        shutil.rmtree(folder)
+
+
+def _stored_bytes(folder: Path) -> int:
+    files = {file.resolve() for file in folder.rglob("*") if file.is_file()}
+    return sum(file.stat().st_size for file in files)
+
+
+def _is_gguf(file: Path) -> bool:
+    """Ollama's files have no suffix."""
+    with file.open("rb") as opened:
+        return file.suffix == ".gguf" or opened.read(4) == b"GGUF"
+
+
+def _views() -> Path:
+    return find_paths().cache / "gguf"
+
+
+def _view(file: Path) -> Path:
+    from ...models.checkpoint.gguf.view import view_of
+
+    return view_of(file, _views())
+
+
+def _gguf_files(repository: str) -> dict[Path, list[str]]:
+    """By snapshot. Pulling one type does not bring the others up to its revision."""
+    return {
+        folder: [str(file.relative_to(folder)) for file in folder.rglob("*.gguf") if file.is_file()]
+        for folder in storage(repository).glob("snapshots/*")
+    }
+
+
+def _copies(name: str) -> Iterator[list[Path]]:
+    """The parts of a GGUF model in each snapshot that has them all, the latest pulled first."""
+    repository, tag = quants.split_name(name)
+    if tag is not None and repository in _repositories():
+        copies = [
+            [folder / part for part in parts]
+            for folder, files in _gguf_files(repository).items()
+            if (parts := quants.choose(files, tag))
+        ]
+        with suppress(FileNotFoundError):  # It has just been removed.
+            yield from sorted(copies, key=lambda parts: -parts[0].lstat().st_mtime_ns)
 
 
 def _offered(folder: Path) -> list[str]:

@@ -1,6 +1,10 @@
 """What can be done with models without loading them, and so without a daemon too."""
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
@@ -34,24 +38,35 @@ def pull_model(name: str) -> Iterator[dict[str, Any]]:
     """Progress, and last where the model now is."""
     try:
         if name.startswith(("/", ".", "~")):
-            raise CheckpointError("a folder needs no download; use `treadle models load`")
+            raise CheckpointError("a folder or a file needs no download; use `treadle models load`")
         for step in pull(name):
             yield dict(step)
+        folder = hub.snapshot(name) or hub.cached_path(name)
     except CheckpointError as error:
         raise UserError(f"cannot pull {name}: {error}") from None
-    yield {"id": name, "folder": str(hub.snapshot(name))}
+    yield {"id": name, "folder": str(folder)}
 
 
 def inspect_model(name: str, settings: Settings) -> dict[str, Any]:
-    """From config.json alone, which is fetched if need be."""
+    """From the config alone, which is fetched if need be."""
     name = settings.aliases.get(name, name)
     try:
-        folder = hub.own_folder(name) or hub.snapshot(name) or fetch_config(name)
-        own = settings.of_model(name)
-        needs = inspect(folder, own.kv_cache, kv_bits=own.kv_bits)
-        if settings.memory_budget and not own.kv_cache:
-            kv_budget = max(0, settings.memory_budget - needs.weight_bytes) // 2
-            needs = inspect(folder, kv_budget, kv_bits=own.kv_bits)
+        with _folder_with_config(name) as folder:
+            own = settings.of_model(name)
+            needs = inspect(folder, own.kv_cache, kv_bits=own.kv_bits)
+            if settings.memory_budget and not own.kv_cache:
+                kv_budget = max(0, settings.memory_budget - needs.weight_bytes) // 2
+                needs = inspect(folder, kv_budget, kv_bits=own.kv_bits)
     except CheckpointError as error:
         raise UserError(f"cannot inspect {name}: {error}") from None
     return {"id": name} | msgspec.structs.asdict(needs)
+
+
+@contextmanager
+def _folder_with_config(name: str) -> Generator[Path]:
+    if folder := hub.find(name) or hub.snapshot(name):
+        yield folder
+        return
+    with TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_text(json.dumps(fetch_config(name)))
+        yield Path(scratch)

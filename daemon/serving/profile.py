@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import structlog
 from msgspec import Struct
 
 from ...models.checkpoint.folder import Json, parse, read_json, weight_files
@@ -14,6 +15,12 @@ from ..text.infill import Infill
 from ..text.prompting import Prompter
 from ..text.template import ChatTemplate, special_token_names
 from ..text.tokenizer import Tokenizer
+
+_log = structlog.get_logger()
+
+
+class _Gguf(Struct):
+    widened: dict[str, int] = {}
 
 
 class _Ending(Struct):
@@ -46,7 +53,9 @@ def read_profile(folder: Path, tool_format: str | None = None) -> Profile:
     """`tool_format` overrides the syntax of calls that is detected from the checkpoint."""
     config = read_json(folder / "config.json")
     module_for(config)
-    weight_files(folder)
+    files = weight_files(folder)
+    if widened := parse(config.get("gguf") or {}, _Gguf).widened:
+        _log.info("matrices widened to 8 bits", file=str(files[0]), count_by_type=widened)
     tokenizer = Tokenizer(folder)
     generation = read_json(folder / "generation_config.json", required=False)
     defaults = parse(generation, _GenerationConfig, "generation_config.json")

@@ -1,6 +1,7 @@
 """A checkpoint's files, checked before any weight is read."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
@@ -10,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 T = TypeVar("T")
 Json = dict[str, Any]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+SHARD_INDEX = "model.safetensors.index.json"
+GGUF_LINK = "gguf-part-{}"  # In the folder that stands for a GGUF file.
 
 
 class CheckpointError(Exception):
@@ -57,19 +60,41 @@ class _ShardIndex(msgspec.Struct):
     weight_map: dict[str, str]
 
 
+def shard_names(folder: Path) -> list[str]:
+    """The files that the folder's index lists, if it has one."""
+    if not (folder / SHARD_INDEX).exists():
+        return []
+    index = parse(read_json(folder / SHARD_INDEX), _ShardIndex, SHARD_INDEX)
+    return sorted(set(index.weight_map.values()))
+
+
+def gguf_parts(name: str) -> list[str]:
+    """The names of all the files of the model that has a file of this name."""
+    if found := re.fullmatch(r"(.*)-[0-9]{5}(-of-(?!0{5})([0-9]{5})\.gguf)", name):
+        return [f"{found[1]}-{part:05}{found[2]}" for part in range(1, int(found[3]) + 1)]
+    return [name]
+
+
+def gguf_links(folder: Path) -> list[Path]:
+    """The files that the folder is a view of, if it is one."""
+    files = [link.readlink() for link in sorted(folder.glob(GGUF_LINK.format("*")))]
+    if missing := [file for file in files if not file.is_file()]:
+        raise CheckpointError(f"{missing[0]} is missing")
+    return files
+
+
 def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files, each known to be whole."""
-    index = folder / "model.safetensors.index.json"
-    single = folder / "model.safetensors"
-    if single.exists():
-        files = [single]
-    elif index.exists():
-        names = parse(read_json(index), _ShardIndex, index.name).weight_map.values()
-        files = [folder / Path(name).name for name in sorted(set(names))]
-    else:
-        files = sorted(folder.glob("model*.safetensors"))
+    """The GGUF files, or else the safetensors files, each known to be whole."""
+    if files := gguf_links(folder):
+        return files
+    files = [folder / "model.safetensors"]
+    if not files[0].exists():
+        files = [folder / Path(name).name for name in shard_names(folder)]
+        files = files or sorted(folder.glob("model*.safetensors"))
     if not files:
-        raise CheckpointError(f"{folder} has no model.safetensors; no other format is read")
+        raise CheckpointError(
+            f"{folder} has no model.safetensors; name a GGUF file by its own path"
+        )
     for file in files:
         try:
             safe_open(file, "numpy")

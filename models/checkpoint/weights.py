@@ -13,16 +13,21 @@ from ...cache.arrays import evaluate
 from ..layers.linear import DenseMatrix, Format, Joined, Linear, Matrix, QuantizedMatrix
 from ..layers.linear_cpu import CpuDenseMatrix, CpuDenseStack, CpuQuantizedMatrix
 from ..layers.stack import DenseStack, JoinedStack, QuantizedStack, Stack
-from .folder import CheckpointError, weight_files
+from .deferred import Tensor, as_array
+from .folder import CheckpointError, gguf_links, weight_files
 from .stored import AFFINE_FORMATS, FLOAT_FORMATS, Stored
 
 Shape = tuple[int, ...]
 _FLOAT_TYPES = (mx.float32, mx.bfloat16, mx.float16)
 
 
-def read_tensors(folder: Path) -> dict[str, mx.array]:
-    """Every tensor, lazily: none is read until it is evaluated."""
-    tensors: dict[str, mx.array] = {}
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """Every tensor, lazily: none is read until it has been through `as_array` and is evaluated."""
+    tensors: dict[str, Tensor] = {}
+    if files := gguf_links(folder):
+        from .gguf.tensors import read_gguf_tensors  # The gguf package is slow to import.
+
+        return tensors | read_gguf_tensors(files)
     for file in weight_files(folder):
         try:
             tensors |= cast(dict[str, mx.array], mx.load(str(file), format="safetensors"))
@@ -37,8 +42,8 @@ class Weights:
     With `through_numpy`, everything is float32 and products go through NumPy's BLAS.
     """
 
-    def __init__(self, tensors: dict[str, mx.array], *, through_numpy: bool = False) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Mapping[str, Tensor], *, through_numpy: bool = False) -> None:
+        self._tensors = dict(tensors)
         self._through_numpy = through_numpy
         self._spellings: dict[str, str] = {}  # The checkpoint's own names, for errors.
 
@@ -78,7 +83,7 @@ class Weights:
             ours, theirs = (self._tensors.get(f"{name}.{part}") for name in (module, other))
             if ours is None or theirs is None:
                 return ours is theirs
-            return bool(mx.array_equal(ours, theirs))
+            return bool(mx.array_equal(as_array(ours), as_array(theirs)))
 
         return all(map(agree, ("scales", "biases", "weight")))
 
@@ -212,13 +217,13 @@ class Weights:
     def _take(self, name: str) -> mx.array:
         if name not in self._tensors:
             raise CheckpointError(f"the checkpoint lacks the tensor {name}")
-        return self._tensors.pop(name)
+        return as_array(self._tensors.pop(name))
 
     def _spelt(self, name: str) -> str:
         return self._spellings.get(name, name)
 
 
-def _main_float_type(tensors: Mapping[str, mx.array]) -> mx.Dtype:
+def _main_float_type(tensors: Mapping[str, Tensor]) -> mx.Dtype:
     """The type of most of the numbers: some checkpoints keep their norms wider than the rest."""
     return max(
         _FLOAT_TYPES,

@@ -17,31 +17,39 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         found = re.match(r"/(?:api/models/)?([^/]+/[^/?]+)(?:/resolve/[^/]+/([^?]+))?", self.path)
         repository, name = found.groups() if found else (None, None)
+        if failure := next((each for each in hub.failures if each[0] in self.requestline), None):
+            hub.failures.remove(failure)
+            return self.answer(failure[1], b"", failure[2])
         if repository not in hub.repositories:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         folder = hub.repositories[repository]
-        commit = commit_of(repository)
+        commit = commit_of(repository + hub.revision)
         if not name:
-            siblings = [{"rfilename": file.name} for file in sorted(folder.iterdir())]
+            siblings = [
+                {"rfilename": str(f.relative_to(folder))} for f in sorted(folder.rglob("*.*"))
+            ]
             info = {"id": repository, "sha": commit, "siblings": siblings}
             return self.answer(200, json.dumps(info).encode(), {})
         if not (folder / name).exists():
             return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
         data = (folder / name).read_bytes()
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
-        is_weights = name.endswith(".safetensors")
+        is_weights = name.endswith((".safetensors", ".gguf"))
         if is_weights and "?" not in self.path:  # Large files come from another host.
             linked = {"X-Linked-ETag": headers.pop("ETag"), "X-Linked-Size": len(data)}
             elsewhere = f"http://localhost:{hub.server_port}{self.path}?stored"
             return self.answer(302, b"", headers | linked | {"Location": elsewhere})
         if self.command == "HEAD":
             return self.answer(200, data, headers)
-        start = int(re.sub(r"\D", "", self.headers["Range"] or "0"))
+        wanted = None if hub.ignores_ranges else self.headers["Range"]
+        start, last = map(int, re.findall(r"\d+", wanted or "") or (0, len(data)))
         hub.downloads.append((name, start))
         if is_weights and hub.corrupts:
             data = data[:-1] + bytes([data[-1] ^ 1])
         end = hub.breaks_at if is_weights else None
-        return self.answer(206 if start else 200, data[start:], headers, end and end - start)
+        return self.answer(
+            206 if wanted else 200, data[start : last + 1], headers, end and end - start
+        )
 
     def do_HEAD(self):
         self.do_GET()
@@ -62,13 +70,14 @@ class Handler(BaseHTTPRequestHandler):
 def mock_hub(repositories):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.repositories, hub.downloads, hub.requests = repositories, [], 0
-        hub.breaks_at, hub.corrupts = None, False
+        hub.breaks_at, hub.corrupts, hub.ignores_ranges, hub.revision = None, False, False, ""
+        hub.failures = []  # Each answers one request: a part of its first line, a status, headers.
         hub.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HUB_OFFLINE": "0",
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
             "no_proxy": "127.0.0.1,localhost",
         }
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         yield hub
         hub.shutdown()

@@ -1,0 +1,224 @@
+"""Each tensor's Hugging Face name, and the way back from what llama.cpp's converter did to it."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..folder import CheckpointError, Json
+from .blocks import GROUP, Array, format_of
+from .header import Entry, Header
+
+_ENDS = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
+_DRAFT_HEAD = {
+    "nextn.eh_proj": "mtp.fc",
+    "nextn.enorm": "mtp.pre_fc_norm_embedding",
+    "nextn.hnorm": "mtp.pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "mtp.norm",
+}
+# Settings in disguise, and the draft head's copies of the model's two ends.
+_UNUSED = re.compile(r"rope_freqs\.weight|blk\.\d+\.nextn\.(embed_tokens|shared_head_head)\.weight")
+_PROJECTIONS = ("gate", "up", "down")
+# A key is a module, whose weight and bias keep those endings, or else one whole tensor.
+_BLOCK = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
+    "attn_output": "self_attn.o_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in _PROJECTIONS},
+    **{f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in (*_PROJECTIONS, "gate_up")},
+    "ffn_gate_inp": "mlp.gate",
+}
+_GEMMA3 = _BLOCK | {
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_GEMMA4 = _GEMMA3 | {
+    **{f"ffn_{part}_exps": f"experts.{part}_proj" for part in (*_PROJECTIONS, "gate_up")},
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "layer_output_scale.weight": "layer_scalar",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+}
+_DELTA_NET = _BLOCK | {
+    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in _PROJECTIONS},
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_in": "linear_attn.in_proj_qkvz",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_ba": "linear_attn.in_proj_ba",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+}
+_BLOCKS = {
+    "gemma3": _GEMMA3,
+    "gemma4": _GEMMA4,
+    "gpt-oss": _BLOCK | {"ffn_gate_inp": "mlp.router", "attn_sinks.weight": "self_attn.sinks"},
+    **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _DELTA_NET),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """How a tensor is made from an entry: by these steps, in this order."""
+
+    name: str
+    entry: Entry
+    outputs: Array | None = None  # The rows of a matrix, or the numbers of a vector, to take.
+    input_runs: Array | None = None  # A matrix's columns are equal runs, to take in this order.
+    change: Callable[[Array], Array] | None = None
+    new_axis: int | None = None
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.entry.shape) > 1 and self.name.endswith(".weight")
+
+    @property
+    def form(self) -> Json | None:
+        """MLX's quantization, or None for a tensor that is read as floats."""
+        form = format_of(self.entry.kind)
+        return form if self.is_matrix and not self.change and self.new_axis is None else None
+
+    @property
+    def output_axis(self) -> int:
+        return -2 if self.is_matrix else -1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = list(self.entry.shape)
+        if self.outputs is not None:
+            shape[self.output_axis] = len(self.outputs)
+        if self.new_axis is not None:
+            shape.insert(self.new_axis, 1)
+        return tuple(shape)
+
+    def places(self) -> Array:
+        return np.arange(self.entry.shape[self.output_axis])
+
+    def taking(self, outputs: Array, old: str = "", new: str = "") -> "Source":
+        return replace(self, name=self.name.replace(old, new), outputs=outputs.ravel())
+
+
+def read_sources(header: Header, config: Json) -> list[Source]:
+    """`config` is what `read_settings` gave for this header."""
+    architecture = header.metadata["general.architecture"]
+    sources: dict[str, Source] = {}
+    for entry in header.entries.values():
+        if _UNUSED.fullmatch(entry.name):
+            continue
+        name = _name_of(entry.name, _BLOCKS.get(architecture, _BLOCK), config["num_hidden_layers"])
+        try:
+            restored = list(_restore(Source(name, entry), architecture, config))
+        except ValueError:  # From NumPy, when the rows do not divide into heads.
+            raise CheckpointError(
+                f"{entry.name} has shape {entry.shape}, which does not suit the file's metadata"
+            ) from None
+        for source in restored:
+            if (other := sources.setdefault(source.name, source)) is not source:
+                raise CheckpointError(f"{entry.name} repeats the tensor {other.entry.name}")
+    return list(sources.values())
+
+
+def _name_of(name: str, block: dict[str, str], layers: int) -> str:
+    own, table = name, _ENDS
+    if found := re.fullmatch(r"blk\.([0-9]{1,4})\.(.+)", name):
+        layer, own = int(found[1]), found[2]
+        prefix = f"model.layers.{layer}" if layer < layers else f"mtp.layers.{layer - layers}"
+        table = {key: f"{prefix}.{value}" for key, value in block.items()} | _DRAFT_HEAD
+    module, _, ending = own.rpartition(".")
+    if own in table:
+        return table[own]
+    if module in table and ending in ("weight", "bias"):
+        return f"{table[module]}.{ending}"
+    raise CheckpointError(f"the architecture has no use for the tensor {name!r}")
+
+
+def _restore(source: Source, architecture: str, config: Json) -> Iterator[Source]:
+    name, has_delta_nets = source.name, _BLOCKS.get(architecture) is _DELTA_NET
+    if ".gate_up_proj." in name:
+        gate, up = source.places().reshape(2, -1)
+        yield from (source.taking(gate, "gate_up", "gate"), source.taking(up, "gate_up", "up"))
+    elif architecture in ("llama", "smollm3") and re.search(r"\.[qk]_proj\.", name):
+        # llama.cpp turns neighbours together, and we turn a head's two halves.
+        yield source.taking(source.places().reshape(-1, config["head_dim"] // 2, 2).swapaxes(1, 2))
+    elif ".linear_attn." in name:
+        if architecture == "qwen3next":
+            yield from map(_restore_delta_values, _ungrouped(source, config))
+        else:
+            yield _restore_delta_values(_untiled(source, config))
+    elif source.entry.name.endswith("norm.weight") and (has_delta_nets or architecture == "gemma3"):
+        yield replace(source, change=_less_one)
+    elif name.endswith("shared_expert_gate.weight") and not source.is_matrix:
+        yield replace(source, new_axis=0)
+    else:
+        yield source
+
+
+def _restore_delta_values(source: Source) -> Source:
+    if source.name.endswith("A_log"):
+        return replace(source, change=_log_of_negative)
+    return replace(source, new_axis=1) if ".conv1d." in source.name else source
+
+
+def _less_one(weight: Array) -> Array:
+    return weight - 1
+
+
+def _log_of_negative(rates: Array) -> Array:
+    return np.log(-rates)
+
+
+def _ungrouped(source: Source, config: Json) -> Iterator[Source]:
+    """Qwen3-Next's joined projections keep together all the rows of one key head."""
+    if source.name.endswith("in_proj_ba.weight"):
+        rows = source.places().reshape(config["linear_num_key_heads"], 2, -1)
+        yield from (source.taking(rows[:, 0], "_ba", "_b"), source.taking(rows[:, 1], "_ba", "_a"))
+    elif source.name.endswith("in_proj_qkvz.weight"):
+        rows = source.places().reshape(config["linear_num_key_heads"], -1)
+        size = config["linear_key_head_dim"]
+        q, k, rest = np.split(rows, [size, 2 * size], axis=1)
+        v, z = np.split(rest, 2, axis=1)
+        yield source.taking(np.concatenate([q, k, v], axis=None), "qkvz", "qkv")
+        yield source.taking(z, "qkvz", "z")
+    else:
+        yield source
+
+
+def _untiled(source: Source, config: Json) -> Source:
+    """Qwen3.5's files have each key head's first value head, then each one's second, and so on."""
+    keys: int = config["linear_num_key_heads"]
+    values: int = config["linear_num_value_heads"]
+    if keys == values or ".norm." in source.name:
+        return source
+    order = np.arange(values).reshape(-1, keys).T.ravel()
+    if ".out_proj." in source.name:
+        if source.entry.shape[-1] % (values * (GROUP if source.form else 1)):
+            raise ValueError
+        return replace(source, input_runs=order)
+    has_keys = re.search(r"\.(in_proj_qkv|conv1d)\.", source.name)
+    fixed, moved = np.split(
+        source.places(), [2 * keys * config["linear_key_head_dim"] if has_keys else 0]
+    )
+    return source.taking(np.concatenate([fixed, moved.reshape(values, -1)[order]], axis=None))

@@ -1,0 +1,73 @@
+"""A file's tensors under their Hugging Face names, each read only when it is asked for."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+from gguf.constants import GGMLQuantizationType as Kind
+
+from ....cache.arrays import from_numpy
+from ..deferred import Deferred
+from .blocks import GROUP, Array, to_floats, to_groups
+from .header import read_header
+from .names import Source, read_sources
+from .settings import read_settings
+
+
+def read_gguf_tensors(files: Sequence[Path]) -> dict[str, Deferred]:
+    """A quantized matrix is a `weight`, `scales` and perhaps `biases`, as MLX saves one."""
+    header = read_header(files)
+    sources = read_sources(header, read_settings(header))
+    return {name: tensor for source in sources for name, tensor in _tensors_of(source)}
+
+
+def _tensors_of(source: Source) -> Iterator[tuple[str, Deferred]]:
+    if not (form := source.form):
+        dtype = mx.float32 if source.entry.kind == Kind.F32 else mx.bfloat16
+        yield source.name, Deferred(source.shape, dtype, partial(_read_floats, source))
+        return
+    module, (*rows, inputs) = source.name.removesuffix(".weight"), source.shape
+    parts = {"weight": (inputs * form["bits"] // 32, mx.uint32)}
+    if form["mode"] == "affine":
+        parts |= dict.fromkeys(("scales", "biases"), (inputs // GROUP, mx.bfloat16))
+    else:
+        parts["scales"] = inputs // GROUP, mx.uint8
+    waiting: dict[str, Array] = {}  # The parts are made together, and each is handed out once.
+
+    def read(part: str) -> mx.array:
+        if part not in waiting:
+            waiting.update(zip(parts, to_groups(_rows(source), source.entry.kind), strict=True))
+        return from_numpy(_with_inputs_in_order(waiting.pop(part), source))
+
+    for part, (width, dtype) in parts.items():
+        yield f"{module}.{part}", Deferred((*rows, width), dtype, partial(read, part))
+
+
+def _read_floats(source: Source) -> mx.array:
+    kind, is_changed = source.entry.kind, source.change is not None
+    if kind in (Kind.F16, Kind.BF16) and source.is_matrix and not is_changed:
+        halves = from_numpy(_with_inputs_in_order(_rows(source).view(np.uint16), source))
+        return mx.reshape(
+            halves.view(mx.float16 if kind == Kind.F16 else mx.bfloat16), source.shape
+        )
+    values = _taken(to_floats(source.entry.read(), kind), source)
+    with np.errstate(all="ignore"):
+        values = source.change(values) if source.change else values
+    return from_numpy(_with_inputs_in_order(values, source).reshape(source.shape))
+
+
+def _rows(source: Source) -> Array:
+    """A matrix's, still in their blocks."""
+    return _taken(source.entry.read(), source)
+
+
+def _taken(array: Array, source: Source) -> Array:
+    return array if source.outputs is None else array.take(source.outputs, source.output_axis)
+
+
+def _with_inputs_in_order(array: Array, source: Source) -> Array:
+    if (order := source.input_runs) is None:
+        return array
+    return array.reshape(*array.shape[:-1], len(order), -1).take(order, -2).reshape(array.shape)

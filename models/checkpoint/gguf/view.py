@@ -1,0 +1,138 @@
+"""A GGUF file as a checkpoint folder: its config, tokenizer and template, and links to its parts.
+
+A view is named by the files' paths, sizes and times, appears whole, and is never written again.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from gguf.constants import GGMLQuantizationType as Kind
+
+from ..folder import GGUF_LINK, CheckpointError, Json, gguf_parts, parse
+from .blocks import GROUP, is_widened
+from .header import Header, read_header
+from .names import read_sources
+from .settings import read_settings
+from .vocabulary import Vocabulary
+
+_VERSION = 1  # Raise it whenever a file's view would come out differently.
+_VIEWS_OF_A_FILE = 2  # A daemon may still be serving from the one before.
+_ABANDONED_SECONDS = 3600
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+class _Templates(msgspec.Struct, rename=lambda name: f"tokenizer.{name}".replace("__", ".")):
+    chat_template: str = ""
+    chat_template__tool_use: str = ""
+
+
+def view_of(file: Path, views: Path) -> Path:
+    """The folder, under `views`, for the model that `file` is or is a part of."""
+    files = [file.with_name(name) for name in gguf_parts(file.name)]
+    try:
+        targets = [each.resolve() for each in files]
+        states = [(str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in targets]
+    except (OSError, RuntimeError) as error:
+        raise CheckpointError(f"cannot read all of {file.name}: {error}") from None
+    folder = views / f"{_digest(states[0][0])}-{_digest((_VERSION, states))}"
+    if not folder.exists():
+        texts = _texts(read_header(files))
+        try:
+            _publish(folder, texts, targets)
+        except OSError as error:
+            raise CheckpointError(f"cannot write to {views}: {error.strerror}") from None
+        prune_views(views)
+    return folder
+
+
+def read_config(header: Header) -> Json:
+    """With each matrix's format, so that the model's size follows from the config alone."""
+    config, vocabulary = read_settings(header), Vocabulary.read(header.metadata)
+    if len(vocabulary.ids) > config["vocab_size"]:
+        raise CheckpointError("its tokenizer has more tokens than its embedding has rows")
+    config["eos_token_id"] = vocabulary.end_tokens()
+    matrices = [source for source in read_sources(header, config) if source.is_matrix]
+    formats = {each.name.removesuffix(".weight"): each.form or False for each in matrices}
+    kinds = {each.entry.name: each.entry.kind for each in matrices}.values()
+    config["dtype"] = "float32" if {*kinds} == {Kind.F32} else "bfloat16"
+    config["gguf"] = {"widened": dict(Counter(kind.name for kind in kinds if is_widened(kind)))}
+    if any(formats.values()):
+        config["quantization"] = {"mode": "affine", "bits": 8, "group_size": GROUP} | formats
+    return config
+
+
+def prune_views(views: Path) -> None:
+    """Delete those of files that are gone or have changed twice, and what a crash left."""
+    seen = Counter[str]()
+    with suppress(OSError):  # Another process may be pruning too.
+        for folder in sorted(views.iterdir(), key=lambda each: -each.stat().st_mtime_ns):
+            seen[file := folder.name.partition("-")[0]] += 1
+            if folder.name.startswith("."):
+                is_stale = time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS
+            else:
+                is_gone = not (folder / GGUF_LINK.format("00001")).exists()
+                is_stale = is_gone or seen[file] > _VIEWS_OF_A_FILE
+            if is_stale:  # Out of sight first, since half a view would pass for a whole one.
+                shutil.rmtree(folder.rename(views / f".{folder.name}"))
+
+
+def _texts(header: Header) -> dict[str, bytes]:
+    config, vocabulary = read_config(header), Vocabulary.read(header.metadata)
+    templates = parse(header.metadata, _Templates, "its metadata")
+    given = {name: header.metadata.get(f"general.sampling.{k}") for k, name in _SAMPLING.items()}
+    sampling = {name: _tidy(value) for name, value in given.items() if value is not None}
+    small = {
+        "config.json": config,
+        "generation_config.json": sampling | {"eos_token_id": config["eos_token_id"]},
+        "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast"}
+        | vocabulary.named_tokens(),
+    }
+    texts = {name: json.dumps(fields, indent=2).encode() for name, fields in small.items()} | {
+        "tokenizer.json": msgspec.json.encode(vocabulary.tokenizer()),
+        "chat_template.jinja": templates.chat_template.encode(),
+        "additional_chat_templates/tool_use.jinja": templates.chat_template__tool_use.encode(),
+    }
+    return {name: text for name, text in texts.items() if text}
+
+
+def _tidy(value: object) -> object:
+    """0.95, not the float32 nearest to it."""
+    return float(f"{value:.6g}") if isinstance(value, float) else value
+
+
+def _publish(folder: Path, texts: dict[str, bytes], targets: Sequence[Path]) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(prefix=".", dir=folder.parent))
+    try:
+        for name, text in texts.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            with (draft / name).open("wb") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+        for number, target in enumerate(targets, 1):
+            (draft / GGUF_LINK.format(f"{number:05}")).symlink_to(target)
+        draft.rename(folder)
+    except OSError:
+        shutil.rmtree(draft, ignore_errors=True)
+        if not folder.exists():  # Otherwise another process has just made the same.
+            raise
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

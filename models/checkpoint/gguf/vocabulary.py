@@ -1,0 +1,210 @@
+"""A file's vocabulary as tokenizer.json, which then cuts text where llama.cpp does."""
+
+from functools import cached_property
+from typing import Annotated
+
+from gguf.constants import TokenType
+from msgspec import Meta, Struct
+
+from ..folder import CheckpointError, Json, parse
+
+_Id = Annotated[int, Meta(ge=0)] | None
+_LONGEST_PIECE = 256  # The search for a piece's halves is quadratic in its length.
+
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _by_words(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_SUFFIX}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _by_case(digits: str, suffix: str = "") -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+# A file only names the patterns that cut its text into words, and they apply in turn.
+_LLAMA3 = ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral")
+PATTERNS = {
+    name: patterns
+    for names, patterns in (
+        (("gpt-2",), [_GPT2]),
+        (("smollm", "starcoder", "refact"), [r"\p{N}", _GPT2]),
+        ((*_LLAMA3, "smaug-bpe", "dbrx"), [_by_words(r"\p{N}{1,3}")]),
+        (("qwen2", "deepseek-r1-qwen"), [_by_words(r"\p{N}")]),
+        (("qwen35",), [_by_words(r"\p{N}", r"\p{L}\p{M}")]),
+        (("tekken",), [_by_case(r"\p{N}")]),
+        (("gpt-4o",), [_by_case(r"\p{N}{1,3}", f"{_SUFFIX}?")]),
+    )
+    for name in names
+}
+# These take a word that is in the vocabulary whole, and begin with BOS unless the file objects.
+_WHOLE_WORDS = (*_LLAMA3, "tekken")
+# A file has room for few end tokens, so llama.cpp knows the others by their spelling.
+_ENDINGS = (
+    *("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|return|>", "<|call|>"),
+)
+# Special to their makers. The converter demotes them, and then a user's text could spell them.
+_GEMMA4_MARKUP = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
+    *("<|tool_response>", "<tool_response|>", '<|"|>'),
+)
+
+
+class Vocabulary(Struct, kw_only=True, dict=True):
+    """The keys under `tokenizer.ggml`."""
+
+    model: str
+    pre: str = "default"
+    tokens: list[str]
+    token_type: list[int] = []
+    scores: list[float] = []
+    merges: list[str] = []
+    bos_token_id: _Id = None
+    eos_token_id: _Id = None
+    eot_token_id: _Id = None
+    eom_token_id: _Id = None
+    unknown_token_id: _Id = None
+    padding_token_id: _Id = None
+    add_bos_token: bool | None = None
+    add_space_prefix: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.model not in ("gpt2", "llama", "gemma4"):
+            raise ValueError(f"the kind {self.model!r} is not supported (gpt2, llama, gemma4)")
+        if self.model == "gpt2" and self.pre not in PATTERNS:
+            raise ValueError(
+                f"the pre-tokenizer {self.pre!r} is not supported ({', '.join(PATTERNS)})"
+            )
+        self.token_type = self.token_type or [TokenType.NORMAL] * len(self.tokens)
+        self.scores = self.scores or [0.0] * len(self.tokens)
+        if not len(self.tokens) == len(self.token_type) == len(self.scores):
+            raise ValueError("tokens, token_type and scores differ in length")
+
+    @classmethod
+    def read(cls, metadata: Json) -> "Vocabulary":
+        own = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+        if own.get("model") == "llama":
+            own = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | own
+        return parse(own, cls, "its tokenizer")
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        """Without the padding at the end. Of two tokens that are spelt alike, the later is used."""
+        count = len(self.tokens)
+        while count and self.token_type[count - 1] == TokenType.UNUSED:
+            count -= 1
+        ids = {token: number for number, token in enumerate(self.tokens[:count]) if token}
+        # The tokenizers library numbers what is added later by counting, so no gap may be left.
+        return ids | {f"[unused {n}]": n for n in {*range(count)}.difference(ids.values())}
+
+    def end_tokens(self) -> list[int]:
+        named = map(self._spelling, (self.eos_token_id, self.eot_token_id, self.eom_token_id))
+        return list(dict.fromkeys(self.ids[t] for t in (*named, *_ENDINGS) if t in self.ids))
+
+    def named_tokens(self) -> dict[str, str]:
+        """As chat templates know them."""
+        named = {
+            "bos_token": self.bos_token_id,
+            "eos_token": self.eos_token_id,
+            "unk_token": self.unknown_token_id,
+            "pad_token": self.padding_token_id,
+        }
+        return {name: text for name, number in named.items() if (text := self._spelling(number))}
+
+    def tokenizer(self) -> Json:
+        steps = self._byte_steps() if self.model == "gpt2" else self._piece_steps()
+        model = {
+            "type": "BPE",
+            "unk_token": self._spelling(self.unknown_token_id) or None,
+            "byte_fallback": self.model != "gpt2",
+            "ignore_merges": self.model == "gpt2" and self.pre in _WHOLE_WORDS,
+            "vocab": self.ids,
+            "merges": self._implied_merges() if self.model == "llama" else self._listed_merges(),
+        }
+        return steps | {
+            "version": "1.0",
+            "added_tokens": self._added_tokens(),
+            "post_processor": self._opening(),
+            "model": model,
+        }
+
+    def _spelling(self, number: int | None) -> str:
+        text = self.tokens[number] if number is not None and number < len(self.tokens) else ""
+        return text if text in self.ids else ""
+
+    def _byte_steps(self) -> Json:
+        to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+        splits = [
+            {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False}
+            for each in PATTERNS[self.pre]
+        ]
+        steps = [*splits, to_bytes | {"use_regex": False}]
+        return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": to_bytes}
+
+    def _piece_steps(self) -> Json:
+        there: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+        back: list[Json] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
+        back += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+        if self.model == "llama" and self.add_space_prefix is not False:
+            there.insert(0, {"type": "Prepend", "prepend": "▁"})
+            back.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        return {
+            "normalizer": {"type": "Sequence", "normalizers": there},
+            "decoder": {"type": "Sequence", "decoders": back},
+        }
+
+    def _listed_merges(self) -> list[tuple[str, str]]:
+        """llama.cpp puts up with a merge whose parts are not tokens, and the library does not."""
+        ids, cuts = self.ids, ((merge, merge.find(" ", 1)) for merge in self.merges)
+        pairs = [(merge[:at], merge[at + 1 :]) for merge, at in cuts if at > 0]
+        if not pairs:
+            raise CheckpointError("its tokenizer has no merges")
+        return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
+
+    def _implied_merges(self) -> list[tuple[str, str]]:
+        """SentencePiece joins whichever neighbours make the piece with the best score.
+
+        Among equal scores it takes the leftmost, which is to say the piece that has grown longest.
+        """
+        ids = self.ids
+        ranked = sorted(
+            (-self.scores[number], -at, number, piece[:at], piece[at:])
+            for piece, number in ids.items()
+            if self.token_type[number] == TokenType.NORMAL and len(piece) <= _LONGEST_PIECE
+            for at in range(1, len(piece))
+            if piece[:at] in ids and piece[at:] in ids
+        )
+        return [(left, right) for *_, left, right in ranked]
+
+    def _added_tokens(self) -> list[Json]:
+        markup = _GEMMA4_MARKUP if self.model == "gemma4" else ()
+        special = {*self.end_tokens(), *(self.ids[text] for text in markup if text in self.ids)}
+        controls = TokenType.CONTROL, TokenType.UNKNOWN
+        special.update(n for n, kind in enumerate(self.token_type) if kind in controls)
+        plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        return [
+            {"id": number, "content": text, "special": number in special} | plain
+            for text, number in self.ids.items()
+            if number in special or self.token_type[number] == TokenType.USER_DEFINED
+        ]
+
+    def _opening(self) -> Json | None:
+        by_default = self.model != "gpt2" or self.pre in _WHOLE_WORDS
+        adds = by_default if self.add_bos_token is None else self.add_bos_token
+        # Early Gemma 4 files deny it, and llama.cpp overrules them too.
+        if not (adds or self.model == "gemma4") or not (bos := self._spelling(self.bos_token_id)):
+            return None
+        opening = {"SpecialToken": {"id": bos, "type_id": 0}}
+        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        return {
+            "type": "TemplateProcessing",
+            "single": [opening, first],
+            "pair": [opening, first, opening, second],
+            "special_tokens": {bos: {"id": bos, "ids": [self.ids[bos]], "tokens": [bos]}},
+        }
