@@ -1,0 +1,68 @@
+"""What 8-bit keys and values cost: a model's perplexity on real text, with them and without.
+
+    python benchmarks/kv_perplexity.py [--model ID] [--text FILE] [--passages 4] [--tokens 1024]
+
+The default text is the Python Language Reference (Python Software Foundation), as the standard
+library holds it for `help()`. Passages are spread evenly over the text, and each is scored alone.
+"""
+
+import argparse
+import json
+import math
+import platform
+import statistics
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from tokenizers import Tokenizer
+
+from treadle.daemon.serving.hub import locate
+from treadle.scheduler.jobs import Submit
+from treadle.scheduler.messages import Load
+from treadle.scheduler.startup import start_engine
+
+
+def logprobs(folder: Path, passages: list[list[int]], kv_bits: int) -> list[float]:
+    """Of each token but a passage's first, through the engine that a worker runs."""
+    engine, ready = start_engine(Load(folder=str(folder), kv_bits=kv_bits))
+    found: list[float] = []
+    for number, passage in enumerate(passages):
+        engine.scheduler.add(Submit(id=number, prompt=passage, max_tokens=0, score_prompt=True))
+        while not engine.is_idle:
+            found += [score.logprob for out in engine.advance() for score in out.prompt_scores]
+    line = {"kv_bits": kv_bits, "backend": ready.backend, "operations": ready.operations}
+    print(json.dumps(line | {"scored": len(found), "perplexity": round(perplexity(found), 4)}))
+    return found
+
+
+def perplexity(found: list[float]) -> float:
+    return math.exp(-statistics.fmean(found))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--text", type=Path)
+    parser.add_argument("--passages", type=int, default=4)
+    parser.add_argument("--tokens", type=int, default=1024, help="in each passage")
+    options = parser.parse_args()
+    folder = locate(options.model)
+    text = options.text.read_text() if options.text else "\n".join(topics.values())
+    tokens: list[int] = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    if options.passages < 1 or not 2 <= options.tokens <= len(tokens) // options.passages:
+        parser.error(f"these passages cannot be cut from a text of {len(tokens)} tokens")
+    stride = len(tokens) // options.passages
+    passages = [tokens[n * stride :][: options.tokens] for n in range(options.passages)]
+    wide, narrow = (logprobs(folder, passages, kv_bits) for kv_bits in (16, 8))
+    moves = [abs(a - b) for a, b in zip(wide, narrow, strict=True)]
+    summary = {
+        "text": str(options.text or f"Python {platform.python_version()} reference"),
+        "perplexity_change_percent": round(100 * (perplexity(narrow) / perplexity(wide) - 1), 3),
+        "mean_logprob_change": round(statistics.fmean(moves), 4),
+        "largest_logprob_change": round(max(moves), 4),
+    }
+    print(json.dumps(summary))
+
+
+if __name__ == "__main__":
+    main()
