@@ -1,95 +1,110 @@
-"""Servers on loopback, and streams whose every chunk is timed."""
+"""Servers started on loopback, and `treadle bench`'s client for scripts that block."""
 
 import http.client
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-_START_SECONDS = 300
+import trio
 
+from treadle.daemon.bench.endpoint import Endpoint, ServerError
+from treadle.daemon.bench.stream import Stream, receive
 
-@dataclass
-class Stream:
-    sent: float = 0.0
-    arrivals: list[float] = field(default_factory=list)  # One for each chunk with a choice.
-    completion_tokens: int = 0
+__all__ = ["Server", "Stream", "serving", "treadle"]
+
+_START_SECONDS = 400
+_STOP_SECONDS = 15
 
 
 @dataclass(frozen=True)
 class Server:
     port: int
     home: Path
+    process: subprocess.Popen
+    log_path: Path
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return Endpoint(f"http://127.0.0.1:{self.port}")
+
+    @property
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
 
     def run(self, path: str, bodies: list[dict], streams: list[Stream]) -> None:
-        with ThreadPoolExecutor(len(bodies)) as threads:
-            list(threads.map(lambda *each: self._stream(path, *each), bodies, streams))
+        """Send the requests at once, and fill a stream for each."""
+
+        async def together() -> None:
+            async with trio.open_nursery() as nursery:
+                for body, stream in zip(bodies, streams, strict=True):
+                    nursery.start_soon(receive, self.endpoint, path, body, stream)
+
+        trio.run(together)
 
     def status(self) -> dict:
-        connection = http.client.HTTPConnection("localhost")
-        connection.sock = socket.socket(socket.AF_UNIX)
-        connection.sock.connect(str(self.home / "control.sock"))
-        connection.request("GET", "/status")
-        return json.load(connection.getresponse())["models"][0]
+        """treadle's, for its first model."""
+        with closing(http.client.HTTPConnection("localhost")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(_STOP_SECONDS)
+            connection.sock.connect(str(self.home / "control.sock"))
+            connection.request("GET", "/status")
+            return json.load(connection.getresponse())["models"][0]
 
     def is_healthy(self) -> bool:
-        with suppress(ConnectionError):
-            connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=5)
+        with suppress(OSError, http.client.HTTPException), closing(connection):
             connection.request("GET", "/health")
             return connection.getresponse().status == 200
         return False
 
-    def _stream(self, path: str, body: dict, stream: Stream) -> None:
-        body = body | {"stream": True, "stream_options": {"include_usage": True}}
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=_START_SECONDS)
-        stream.sent = time.perf_counter()
-        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
-        response = connection.getresponse()
-        if response.status != 200:
-            raise RuntimeError(response.read().decode())
-        for line in response:
-            if line.startswith(b"data: {"):
-                chunk = json.loads(line[6:])
-                if chunk["choices"]:
-                    stream.arrivals.append(time.perf_counter())
-                if chunk.get("usage"):
-                    stream.completion_tokens = chunk["usage"]["completion_tokens"]
-
 
 @contextmanager
-def serving(*command: str) -> Generator[Server]:
-    """Run `command --port N` until the block ends."""
+def serving(
+    *command: str, env: dict[str, str] | None = None, start_seconds: float = _START_SECONDS
+) -> Generator[Server]:
+    """Run `command --port N` until the block ends. `env` may give a TREADLE_HOME that lasts."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile("w+") as log:
-        server = Server(port, Path(home))
-        environment = os.environ | {"TREADLE_HOME": home}
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("a") as log:
+        env = os.environ | {"TREADLE_HOME": folder, "TREADLE_DRAIN_SECONDS": "0"} | (env or {})
         process = subprocess.Popen(
-            [*command, "--port", str(port)], env=environment, stdout=log, stderr=log
+            [*command, "--port", str(port)], env=env, stdout=log, stderr=log, process_group=0
         )
+        server = Server(port, Path(env["TREADLE_HOME"]), process, Path(log.name))
         try:
-            deadline = time.monotonic() + _START_SECONDS
+            deadline = time.monotonic() + start_seconds
             while not server.is_healthy():
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"{command} did not start")
+                if process.poll() is not None:
+                    last = server.log.strip().rpartition("\n")[2]
+                    raise ServerError(f"it exited with {process.returncode} at its start: {last}")
+                if time.monotonic() > deadline:
+                    raise ServerError(f"it did not start in {start_seconds:.0f} s")
                 time.sleep(0.2)
             yield server
         except Exception:
-            log.seek(0)
-            print(log.read()[-4000:], file=sys.stderr)
+            print(server.log[-4000:], file=sys.stderr)
             raise
         finally:
-            process.terminate()
-            process.wait()
+            _stop(process)
 
 
-def treadle(model: str | Path, *flags: str):
-    return serving(sys.executable, "-m", "treadle.daemon", "serve", str(model), *flags)
+def treadle(model: str | Path, *flags: str, **options):
+    return serving(sys.executable, "-m", "treadle.daemon", "serve", str(model), *flags, **options)
+
+
+def _stop(process: subprocess.Popen) -> None:
+    process.terminate()
+    try:
+        process.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

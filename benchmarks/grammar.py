@@ -15,13 +15,14 @@ import string
 import tempfile
 import threading
 import time
-from itertools import pairwise
 from pathlib import Path
 
-import tokenizers
 from clients import Server, Stream, treadle
-from decode import apart
+from machine import apart
 from shapes import SHAPES, write_checkpoint
+from vocabulary import write_tokenizer
+
+from treadle.daemon.bench.figures import decode_rate, gaps
 
 STREAMS, BOUND, CONTEXT, REPLY = 32, 8, 64, 256
 _ROW = {
@@ -46,22 +47,10 @@ LARGE_SCHEMA = record({f"key{n}": {"enum": [f"v{n}_{m}" for m in range(20)]} for
 def write_model(shape: str, folder: Path) -> None:
     """With a byte-level vocabulary of full size: masks cost in proportion to it."""
     write_checkpoint(shape, folder)
-    size, chance = SHAPES[shape]["vocab_size"] - 1, random.Random(0)
-    pieces = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary, merges = {piece: number for number, piece in enumerate(pieces)}, []
-    stems = ["Ġ", *string.ascii_letters, *'",:{}[]_.']
-    while len(vocabulary) < size:
-        stem, letter = chance.choice(stems), chance.choice(string.ascii_lowercase + '",:_')
-        if len(stem) < 12 and stem + letter not in vocabulary:
-            vocabulary[stem + letter] = len(vocabulary)
-            merges.append((stem, letter))
-            stems.append(stem + letter)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|end|>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": size}))
+    size = SHAPES[shape]["vocab_size"]
+    stems, letters = f'Ġ{string.ascii_letters}",:{{}}[]_.', f'{string.ascii_lowercase}",:_'
+    write_tokenizer(folder, size, special=["<|end|>"], stems=stems, letters=letters)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": size - 1}))
 
 
 def body(seed: str, schema: dict | None = None, reply: int = REPLY) -> dict:
@@ -76,11 +65,9 @@ def free_rate(server: Server, schema: dict | None, run: int) -> float:
     streams = [Stream() for _ in bodies]
     server.run("/v1/completions", bodies, streams)
     assert all(stream.completion_tokens == REPLY for stream in streams)
-    start, end = max(s.arrivals[0] for s in streams), min(s.arrivals[-1] for s in streams)
-    if end <= start:
+    if (rate := decode_rate(streams, streams[BOUND:])) is None:
         raise RuntimeError("the streams never all decoded at once")
-    counts = [sum(start < at <= end for at in stream.arrivals) for stream in streams[BOUND:]]
-    return statistics.mean(counts) / (end - start)
+    return rate / (STREAMS - BOUND)
 
 
 def pause_while_compiling(server: Server) -> dict[str, float]:
@@ -93,12 +80,11 @@ def pause_while_compiling(server: Server) -> dict[str, float]:
         time.sleep(0.01)
     server.run("/v1/completions", [body("", LARGE_SCHEMA, 1) | {"prompt": [300]}], [newcomer])
     others.join()
-    sent, first = newcomer.sent, newcomer.arrivals[0]
-    gaps = [b - a for s in streams for a, b in pairwise(s.arrivals) if b > sent and a < first]
+    during = gaps(streams, newcomer.sent, newcomer.arrivals[0])
     return {
-        "large_schema_first_token_seconds": round(first - sent, 3),
-        "others_longest_gap_seconds": round(max(gaps), 3),
-        "others_median_gap_seconds": round(statistics.median(gaps), 4),
+        "large_schema_first_token_seconds": round(newcomer.first_token_seconds, 3),
+        "others_longest_gap_ms": round(during["longest_gap_ms"], 1),
+        "others_median_gap_ms": round(during["gap_p50_ms"], 1),
     }
 
 
@@ -111,7 +97,8 @@ def main() -> None:
     )
     options = parser.parse_args()
     apart(write_model, options.shape, options.folder / options.shape)
-    with treadle(options.folder / options.shape) as server:
+    # Random weights repeat themselves, and drafting would guess every token.
+    with treadle(options.folder / options.shape, "--draft", "off") as server:
         runs = [[free_rate(server, s, n) for s in (None, SCHEMA)] for n in range(options.runs + 1)]
         free, mixed = (statistics.median(rates) for rates in zip(*runs[1:], strict=True))
         rates = {"beside_free": round(free, 1), "beside_schemas": round(mixed, 1)}
