@@ -6,6 +6,7 @@ import typer
 
 from ..launchd.job import ServiceError
 from .commands import (
+    bench,
     cache,
     chat,
     config,
@@ -28,7 +29,8 @@ app = typer.Typer(
 )
 for command in (serve.serve, status.status, status.top, logs.logs, chat.chat, doctor.doctor):
     app.command()(command)
-app.command()(convert.convert)
+for command in (convert.convert, bench.bench):
+    app.command()(command)
 for group in (models.app, requests.app, cache.app, config.app, service.app):
     app.add_typer(group)
 

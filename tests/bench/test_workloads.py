@@ -98,7 +98,7 @@ def test_a_server_that_stalls_for_a_long_prompt_is_caught():
     def script(body):
         if prompt_tokens(body) > 30_000:
             with engine:
-                yield 0.3
+                yield 0.8
         for step in steady(body, pause=0.005):
             with engine:
                 pass
@@ -107,8 +107,8 @@ def test_a_server_that_stalls_for_a_long_prompt_is_caught():
     result, _ = measured("interruption", script, size={"max_streams": 2, "reply_tokens": 1000})
     medians = {name: spread.median for name, spread in result.figures.items()}
     assert (result.error, result.doubts) == (None, [])
-    assert medians["first_token_ms"] >= 300
-    assert medians["longest_gap_ms"] > 200 > medians["usual_gap_ms"]
+    assert medians["first_token_ms"] >= 800
+    assert medians["longest_gap_ms"] > 400 > medians["usual_gap_ms"]
     assert "interruption: usual gap" in results_text([result])
 
 

@@ -52,7 +52,7 @@ class Mock:
 
 
 @contextmanager
-def mock_server(script, *, chunked=True):
+def mock_server(script, *, chunked=True, port=0):
     """`script(body)` gives a Refusal, or steps: an event, raw bytes, seconds to wait, or None to
     drop the connection."""
     mock = Mock()
@@ -60,6 +60,11 @@ def mock_server(script, *, chunked=True):
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1" if chunked else "HTTP/1.0"
         disable_nagle_algorithm = True
+
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Connection", "close")
+            self.end_headers()
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -96,7 +101,7 @@ def mock_server(script, *, chunked=True):
     class Server(ThreadingHTTPServer):
         request_queue_size = 64
 
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", port), Handler) as server:
         mock.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.005,)).start()
         try:
