@@ -1,8 +1,12 @@
 """The pages' bytes: one array for each state, indexed by page number."""
 
-import mlx.core as mx
+from collections.abc import Sequence
 
-from .arrays import evaluate
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from .arrays import evaluate, from_numpy, numpy_view
 from .layout import Group, Layout
 from .pages import Resize
 
@@ -13,6 +17,8 @@ class Pools:
         self.arrays = {
             member: _blank(group, 1) for group in layout.groups for member in group.members
         }
+        # There NumPy can reach the pools, and copies many times faster than MLX does.
+        self.is_on_cpu = mx.default_device().type == mx.cpu
         evaluate(self.arrays)
 
     def resize(self, order: Resize) -> None:
@@ -32,6 +38,41 @@ class Pools:
             evaluate(pool)
             self.arrays[member] = pool
             mx.clear_cache()
+
+    def copy_out(self, group: int, pages: Sequence[int]) -> NDArray[np.uint8]:
+        """A row of bytes for each page, in memory that is not MLX's, for any thread to use."""
+        mx.synchronize()
+        pools = self._pools_of(group)
+        if self.is_on_cpu:
+            copy = np.stack([_bytes_of(pool)[list(pages)] for pool in pools], axis=1)
+        else:
+            numbers = mx.array(list(pages))
+            copy = _bytes_of(mx.stack([pool[numbers] for pool in pools], axis=1)).copy()
+        return copy.reshape(len(pages), -1)
+
+    def copy_in(self, group: int, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
+        """The reverse of `copy_out`."""
+        # The step under way may still write a page that has been freed. And while it holds a
+        # pool, a scatter would copy all of that.
+        mx.synchronize()
+        pools = self._pools_of(group)
+        parts = contents.reshape(len(pages), len(pools), -1)
+        if self.is_on_cpu:
+            for member, pool in enumerate(pools):
+                _bytes_of(pool)[list(pages)] = parts[:, member]
+            return
+        numbers, typed = mx.array(list(pages)), mx.view(from_numpy(parts), pools[0].dtype)
+        for member, pool in enumerate(pools):
+            pool[numbers] = mx.reshape(typed[:, member], (len(pages), *pool.shape[1:]))
+        evaluate(pools)
+
+    def _pools_of(self, group: int) -> list[mx.array]:
+        return [self.arrays[member] for member in self.layout.groups[group].members]
+
+
+def _bytes_of(pages: mx.array) -> NDArray[np.uint8]:
+    """NumPy has no bfloat16."""
+    return numpy_view(mx.view(pages, mx.uint8)).reshape(len(pages), -1)
 
 
 def _blank(group: Group, pages: int) -> mx.array:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
+from ..cache.disk.news import Notice, Totals
 from .jobs import Output, Submit
 
 
@@ -16,6 +17,7 @@ class DiskOrder(Struct, frozen=True, kw_only=True):
     folder: str
     most_bytes: int
     free_floor: int  # Nothing is written that would leave the disk less than this.
+    model: str = ""  # Whose files `treadle cache` says they are.
 
 
 class Load(Struct, tag=True, frozen=True, kw_only=True):
@@ -36,7 +38,13 @@ class Cancel(Struct, tag=True, frozen=True):
 
 
 class ClearCache(Struct, tag=True, frozen=True):
-    """Forget every cached page that no sequence holds."""
+    """Forget the pages that no sequence holds, and those on disk, which the daemon deletes."""
+
+
+class Flush(Struct, tag=True, frozen=True):
+    """The last message to a worker: save pages for at most this long, then exit."""
+
+    seconds: float
 
 
 class Ready(Struct, tag=True, frozen=True, kw_only=True):
@@ -73,13 +81,15 @@ class Report(Struct, tag=True, frozen=True):
     outputs: list[Output]
     occupancy: Occupancy
     kv_bytes_cached: int = 0  # In pages that no sequence holds.
+    disk: Totals = field(default_factory=Totals)
+    notices: list[Notice] = []
 
 
 class CacheCleared(Struct, tag=True, frozen=True):
     """Answers `ClearCache`, after a report that shows its effect."""
 
 
-Command = Load | Submit | Cancel | ClearCache
+Command = Load | Submit | Cancel | ClearCache | Flush
 Event = Ready | Refused | Report | CacheCleared
 
 _LENGTH = struct.Struct("<I")

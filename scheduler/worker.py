@@ -1,7 +1,7 @@
 """The worker process: `python -m treadle.scheduler.worker FD`, FD being a socket to the daemon.
 
 The main thread owns MLX. Another reads commands, and ends the process when the socket closes, even
-in the middle of a load or a step.
+in the middle of a load or a step. The disk tier's threads only move bytes to and from files.
 """
 
 import faulthandler
@@ -10,14 +10,20 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 import mlx.core as mx
+from msgspec.structs import replace
 
 from ..models.checkpoint.folder import CheckpointError
+from ..models.checkpoint.identity import stamp
+from .disk import open_gate
 from .engine import Engine
+from .gate import Gate
 from .jobs import Output, Submit
 from .messages import (
     CacheCleared,
@@ -25,6 +31,7 @@ from .messages import (
     ClearCache,
     Command,
     Event,
+    Flush,
     Load,
     Ready,
     Refused,
@@ -41,7 +48,7 @@ _ABANDONED_SECONDS = 3600.0
 class _Link:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self.commands: SimpleQueue[Command] = SimpleQueue()
+        self.commands: SimpleQueue[Command | None] = SimpleQueue()
         threading.Thread(target=self._read, daemon=True).start()
 
     def send(self, event: Event) -> None:
@@ -49,6 +56,10 @@ class _Link:
             self._connection.sendall(frame(event))
         except ConnectionError:
             os._exit(0)
+
+    def wake(self) -> None:
+        """End the main thread's wait for a command."""
+        self.commands.put(None)
 
     def _read(self) -> NoReturn:
         reader = command_reader()
@@ -64,47 +75,86 @@ class _Link:
         os._exit(0)
 
 
-def _serve(engine: Engine, link: _Link) -> NoReturn:
-    while True:
-        if engine.is_idle:
-            _obey(engine, link, _wait_for_command(engine, link))
-        while not link.commands.empty():
-            _obey(engine, link, link.commands.get())
-        link.send(_report(engine, engine.advance()))
+class _Worker:
+    def __init__(self, engine: Engine, gate: Gate, link: _Link) -> None:
+        self._engine, self._gate, self._link = engine, gate, link
+        self._step_seconds, self._is_streaming = 0.0, False
+
+    def serve(self) -> NoReturn:
+        self._report([])
+        while True:
+            self.take_turn()
+
+    def take_turn(self) -> None:
+        if self._engine.is_idle:
+            self._obey(self.wait_for_command())
+        while not self._link.commands.empty():
+            self._obey(self._link.commands.get())
+        self._gate.advance(self._step_seconds, is_streaming=self._is_streaming)
+        began = time.monotonic()
+        outputs = self._engine.advance()
+        self._step_seconds, self._is_streaming = time.monotonic() - began, bool(outputs)
+        self._gate.observe(outputs)
+        self._report(outputs)
+
+    def wait_for_command(self) -> Command | None:
+        """The longer the wait, the more memory goes back: free pages, then cached ones too."""
+        commands = self._link.commands
+        if (patience := self._gate.patience) is not None:
+            with suppress(Empty):
+                return commands.get(timeout=patience)
+            return None
+        for patience, forgets in ((_IDLE_SECONDS, False), (_ABANDONED_SECONDS, True)):
+            with suppress(Empty):
+                return commands.get(timeout=patience)
+            if forgets:
+                self._engine.scheduler.cache.pages.forget_cold()
+            self._engine.give_back_memory()
+            self._report([])
+        return commands.get()
+
+    def _obey(self, command: Command | None) -> None:
+        match command:
+            case Submit():
+                self._gate.add(command)
+            case Cancel():
+                self._gate.cancel(command.id)
+            case ClearCache():
+                self._gate.clear()
+                self._engine.scheduler.cache.pages.forget_cold()
+                if self._engine.is_idle:
+                    self._engine.give_back_memory()
+                self._report([])
+                self._link.send(CacheCleared())
+            case Flush():
+                self._gate.flush(command.seconds)
+                self._report([])
+                os._exit(0)
+            case Load():
+                raise ValueError("a worker loads one model")
+            case None:
+                pass
+
+    def _report(self, outputs: list[Output]) -> None:
+        scheduler, gate = self._engine.scheduler, self._gate
+        occupancy, shelves = scheduler.occupancy, scheduler.cache.pages.shelves
+        if gate.waiting:
+            occupancy = replace(occupancy, waiting=occupancy.waiting + gate.waiting)
+        occupied = sum(shelf.occupied * shelf.group.page_bytes for shelf in shelves)
+        cached = occupied - occupancy.kv_bytes_in_use
+        self._link.send(Report(outputs, occupancy, cached, gate.totals, gate.take_notices()))
 
 
-def _report(engine: Engine, outputs: list[Output]) -> Report:
-    occupancy, shelves = engine.scheduler.occupancy, engine.scheduler.cache.pages.shelves
-    occupied = sum(shelf.occupied * shelf.group.page_bytes for shelf in shelves)
-    return Report(outputs, occupancy, occupied - occupancy.kv_bytes_in_use)
-
-
-def _wait_for_command(engine: Engine, link: _Link) -> Command:
-    """The longer the wait, the more memory goes back: first free pages, then cached ones too."""
-    for patience, forgets in ((_IDLE_SECONDS, False), (_ABANDONED_SECONDS, True)):
-        with suppress(Empty):
-            return link.commands.get(timeout=patience)
-        if forgets:
-            engine.scheduler.cache.pages.forget_cold()
-        engine.give_back_memory()
-        link.send(_report(engine, []))
-    return link.commands.get()
-
-
-def _obey(engine: Engine, link: _Link, command: Command) -> None:
-    match command:
-        case Submit():
-            engine.scheduler.add(command)
-        case Cancel():
-            engine.scheduler.cancel(command.id)
-        case ClearCache():
-            engine.scheduler.cache.pages.forget_cold()
-            if engine.is_idle:
-                engine.give_back_memory()
-            link.send(_report(engine, []))
-            link.send(CacheCleared())
-        case Load():
-            raise ValueError("a worker loads one model")
+def _load(order: Load, link: _Link) -> tuple[Engine, Gate, Ready]:
+    checkpoints = [Path(order.folder), *filter(Path.is_absolute, [Path(order.draft)])]
+    before = stamp(checkpoints)
+    engine, ready = start_engine(order)
+    if order.disk and stamp(checkpoints) == before:
+        numerics = f"{ready.backend} {ready.operations}"
+        return engine, open_gate(order.disk, engine, numerics, link.wake), ready
+    if order.disk:  # Old weights in memory would leave their pages under the new ones' name.
+        print("the model's files changed while it loaded, so its disk cache is off", flush=True)
+    return engine, Gate(engine.scheduler), ready
 
 
 def _wire_memory(ready: Ready) -> None:
@@ -125,14 +175,14 @@ def main() -> None:
     order = link.commands.get()
     assert isinstance(order, Load)
     try:
-        engine, ready = start_engine(order)
+        engine, gate, ready = _load(order, link)
     except CheckpointError as error:
         link.send(Refused(str(error)))
         return
     if order.wire_memory:
         _wire_memory(ready)
     link.send(ready)
-    _serve(engine, link)
+    _Worker(engine, gate, link).serve()
 
 
 if __name__ == "__main__":

@@ -5,8 +5,11 @@ from typing import Annotated
 import typer
 
 from ..control import client
+from ..control.client import Json, NoDaemonError
+from ..control.disk_cache import clear_disk, describe_disk
+from ..paths import find_paths
 from .options import AsJson, anchored
-from .output import share, show, size, table
+from .output import note, printable, share, show, size, table
 
 app = typer.Typer(name="cache", help="Show or clear the prefix cache.")
 _SIZES = {
@@ -26,16 +29,29 @@ def default(context: typer.Context, as_json: AsJson = False) -> None:
 @app.command("show")
 def describe(as_json: AsJson = False) -> None:
     """Show each model's cache, and the share of prompt tokens that it has supplied."""
-    answer = client.get("/cache")
+    try:
+        answer = client.get("/cache")
+    except NoDaemonError as absence:
+        from ..config import Config
+
+        note(absence)
+        paths = find_paths()
+        answer: Json = {
+            "models": [],
+            "disk": describe_disk(paths, Config(paths.config, {}).settings),
+        }
     rows = (
         (
             model["id"],
             *(size(model[key]) for key in _SIZES.values()),
             share(model["cached_tokens"], model["prompt_tokens"]),
+            model["disk_restored_tokens"],
         )
         for model in answer["models"]
     )
-    show(answer, as_json, table(["model", *_SIZES, "hits"], rows, if_empty="No model is loaded."))
+    headings = ["model", *_SIZES, "hits", "tokens from disk"]
+    memory = table(headings, rows, if_empty="No model is loaded.")
+    show(answer, as_json, f"{memory}\n\n{_disk_text(answer['disk'])}")
 
 
 @app.command()
@@ -43,6 +59,19 @@ def clear(
     model: Annotated[str | None, typer.Argument(help="Default: every model.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Forget what no running request holds."""
-    answer = client.call("POST", "/cache/clear", {"model": model and anchored(model)})
-    show(answer, as_json, f"Cleared: {', '.join(answer['cleared']) or 'nothing'}.")
+    """Forget what no running request holds, and delete what is on disk."""
+    model = model and anchored(model)
+    try:
+        answer = client.call("POST", "/cache/clear", {"model": model})
+    except NoDaemonError as absence:
+        note(absence)
+        answer = clear_disk(find_paths(), model)
+    names, freed = printable(", ".join(answer["cleared"])), size(answer["freed_bytes"])
+    show(answer, as_json, f"Cleared: {names or 'nothing'}. That frees {freed} on disk.")
+
+
+def _disk_text(disk: Json) -> str:
+    limit = f" of {size(disk['limit'])}" if disk["enabled"] else " (turned off)"
+    summary = f"On disk: {size(disk['bytes'])}{limit}, in {printable(disk['folder'])}"
+    rows = ((model["id"], size(model["bytes"]), model["files"]) for model in disk["models"])
+    return f"{summary}\n{table(['model', 'size', 'files'], rows, if_empty='')}".rstrip()

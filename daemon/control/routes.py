@@ -20,6 +20,7 @@ from ..serving.model import LoadedModel
 from ..serving.registry import Registry
 from ..web.app import json_response
 from ..web.body import convert, read_fields
+from .disk_cache import clear_disk, describe_disk
 from .model_routes import add_model_routes
 
 _CACHE_FIGURES = (
@@ -30,6 +31,11 @@ _CACHE_FIGURES = (
     "pages_in_use",
     "prompt_tokens",
     "cached_tokens",
+    "disk_restored_tokens",
+    "disk_read_bytes",
+    "disk_written_bytes",
+    "disk_misses",
+    "disk_failed_writes",
 )
 _log = structlog.get_logger()
 
@@ -72,18 +78,25 @@ class _Routes:
             {"id": name} | {key: status[key] for key in _CACHE_FIGURES}
             for name, status in statuses.items()
         ]
-        return json_response({"models": models})
+        disk = await trio.to_thread.run_sync(describe_disk, self._paths, self._config.settings)
+        return json_response({"models": models, "disk": disk})
 
     async def clear_cache(self) -> Response:
         fields = await read_fields() if request.content_length else {}
         models: list[LoadedModel] = list(self._registry.loaded.values())
+        name = None
         if "model" in fields:
             name = convert(fields["model"], str, "model")
-            name = await self._registry.owners_choice(name)
+            # A model that has since been deleted may still have pages on disk.
+            disk = await trio.to_thread.run_sync(describe_disk, self._paths, self._config.settings)
+            if name not in (each["id"] for each in disk["models"]):
+                name = await self._registry.owners_choice(name)
             models = [model for model in models if model.name == name]
         for model in models:
             await model.clear_cache()
-        return json_response({"cleared": [model.name for model in models]})
+        answer = await trio.to_thread.run_sync(clear_disk, self._paths, name)
+        cleared = dict.fromkeys([*(model.name for model in models), *answer["cleared"]])
+        return json_response(answer | {"cleared": list(cleared)})
 
     async def config(self) -> Response:
         settings = msgspec.to_builtins(self._config.settings)

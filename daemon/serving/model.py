@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import msgspec
+import structlog
 import trio
 
 from ...scheduler.messages import ClearCache, Occupancy, Ready, Report
@@ -24,6 +25,7 @@ from .profile import Profile
 
 _TOTALS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "restarts")
 _NO_REPORT = Report([], Occupancy())
+_log = structlog.get_logger()
 
 
 class LoadedModel:
@@ -56,6 +58,7 @@ class LoadedModel:
             **msgspec.structs.asdict(occupancy),
             "waiting": occupancy.waiting + self._dispatcher.held_back,
             "kv_bytes_cached": self._report.kv_bytes_cached,
+            **{f"disk_{key}": n for key, n in msgspec.structs.asdict(self._report.disk).items()},
             **self._totals,
         }
 
@@ -120,9 +123,11 @@ class LoadedModel:
         self._changes.announce()
 
     def absorb(self, report: Report) -> None:
-        if report.occupancy.computed_tokens != self._report.occupancy.computed_tokens:
+        if _progress(report) != _progress(self._report):
             self.silent_since, self.trouble = trio.current_time(), None
         self._report = report
+        for notice in report.notices:
+            getattr(_log, notice.level)(notice.event, model=self.name, **notice.fields)
         for output in report.outputs:
             self._totals["completion_tokens"] += output.token is not None
             if ended := self._dispatcher.deliver(output):
@@ -134,6 +139,11 @@ class LoadedModel:
         self.worker, self.ready, self.trouble = worker, ready, None
         self.silent_since = trio.current_time() if self.flights else None
         self._dispatcher.attach(worker.send)
+        self._changes.announce()
+
+    def release_worker(self) -> None:
+        """The worker is being ended on purpose, and will answer nothing more."""
+        self.worker = None
         self._changes.announce()
 
     def detach(self) -> None:
@@ -163,3 +173,7 @@ class LoadedModel:
         self.used_at = trio.current_time()
         flight.summarize(self.profile.tokenizer if self._settings.log_text else None)
         self._changes.announce()
+
+
+def _progress(report: Report) -> tuple[int, int]:
+    return report.occupancy.computed_tokens, report.disk.read_bytes

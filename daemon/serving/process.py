@@ -5,8 +5,9 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import structlog
 import trio
@@ -82,6 +83,11 @@ class WorkerProcess:
                 await self._stream.send_all(data)
 
 
+async def _within(scope: trio.CancelScope, task: Callable[[], Awaitable[None]]) -> None:
+    with scope:
+        await task()
+
+
 @asynccontextmanager
 async def start_worker(model: str) -> AsyncGenerator[WorkerProcess]:
     """The process is dead, and its memory given back, when the block ends."""
@@ -99,11 +105,16 @@ async def start_worker(model: str) -> AsyncGenerator[WorkerProcess]:
         try:
             with trio.socket.from_stdlib_socket(ours) as connection:
                 worker = WorkerProcess(process, trio.SocketStream(connection))
+                # Shielded, so that a block that is being cancelled can still take its leave.
+                writing, logging = trio.CancelScope(shield=True), trio.CancelScope(shield=True)
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(worker.write_forever)
-                    nursery.start_soon(worker.log_output, model)
-                    yield worker
-                    nursery.cancel_scope.cancel()
+                    nursery.start_soon(_within, writing, worker.write_forever)
+                    nursery.start_soon(_within, logging, partial(worker.log_output, model))
+                    try:
+                        yield worker
+                    finally:
+                        writing.cancel()
+                        logging.cancel()
         finally:
             process.kill()
             with trio.CancelScope(shield=True):

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import structlog
 import trio
+from msgspec.structs import replace
 
-from ...scheduler.messages import CacheCleared, Load, Ready, Refused, Report
+from ...scheduler.messages import CacheCleared, Flush, Load, Ready, Refused, Report
 from .. import metrics
 from ..settings import Settings
 from .changes import Changes
@@ -21,6 +22,8 @@ _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 15.0
 _STEADY_SECONDS = 60.0  # A worker that lives this long resets the back-off.
 _MOST_FAILED_STARTS = 4
+# With the longest drain, this is still within a service manager's patience.
+_FLUSH_SECONDS = 5.0
 _log = structlog.get_logger()
 
 
@@ -32,6 +35,7 @@ class _FailedStart:
 
 class Supervisor:
     def __init__(self, name: str, order: Load, settings: Settings, changes: Changes) -> None:
+        order = replace(order, disk=order.disk and replace(order.disk, model=name))
         self._name, self._order, self._settings, self._changes = name, order, settings, changes
         self._model: LoadedModel | None = None
         self._pause = 0.0
@@ -64,14 +68,14 @@ class Supervisor:
         self._model = model = self._model or first_ready(ready)
         model.attach(worker, ready)
         attached_at = trio.current_time()
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._watch, model, worker)
-            while event := await worker.receive():
-                if isinstance(event, Report):
-                    model.absorb(event)
-                elif isinstance(event, CacheCleared):
-                    model.note_cache_cleared()
-            nursery.cancel_scope.cancel()
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._watch, model, worker)
+                await _listen(model, worker)
+                nursery.cancel_scope.cancel()
+        except BaseException:  # The model is leaving, or the daemon is stopping.
+            await self._flush(model, worker)
+            raise
         interrupted = [flight.id for flight in model.flights]
         model.detach()
         metrics.RESTARTS.labels(self._name).inc()
@@ -85,6 +89,15 @@ class Supervisor:
         if trio.current_time() - attached_at > _STEADY_SECONDS:
             self._pause = 0.0
         return None
+
+    async def _flush(self, model: LoadedModel, worker: WorkerProcess) -> None:
+        if self._order.disk:
+            worker.send(Flush(_FLUSH_SECONDS))
+            with trio.move_on_after(_FLUSH_SECONDS, shield=True) as patience:
+                await _listen(model, worker)
+            if patience.cancelled_caught:
+                _log.warning("disk cache not flushed", model=self._name, seconds=_FLUSH_SECONDS)
+        model.release_worker()
 
     async def _load(self, worker: WorkerProcess) -> Ready | _FailedStart:
         worker.send(self._order)
@@ -114,3 +127,12 @@ class Supervisor:
                 return
             with trio.move_on_after(patience):
                 await self._changes.next()
+
+
+async def _listen(model: LoadedModel, worker: WorkerProcess) -> None:
+    """Until the worker is gone."""
+    while event := await worker.receive():
+        if isinstance(event, Report):
+            model.absorb(event)
+        elif isinstance(event, CacheCleared):
+            model.note_cache_cleared()

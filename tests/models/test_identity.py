@@ -1,13 +1,42 @@
-from support.checkpoints import copy_checkpoint, rewrite_tensors
+import os
+
+import pytest
+
+from support.checkpoints import change_json, copy_checkpoint
 from treadle.cache.layout import Layout, PagedRows
 from treadle.models.checkpoint.identity import identity
 
-LAYOUT = Layout([PagedRows((2, 2, 8), "float32")])
+STATES = [PagedRows((2, 2, 8), "float32")]
+LAYOUT = Layout(STATES)
 
 
-def test_changed_weights_have_another_identity(tmp_path):
+def change_one_bit(path, at):
+    """In place, with the size and the modification time kept."""
+    status, data = path.stat(), bytearray(path.read_bytes())
+    data[at] ^= 1
+    while path.stat().st_ctime_ns == status.st_ctime_ns:  # The kernel's clock is coarse.
+        path.write_bytes(data)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_weights_config_and_page_type_each_change_the_identity(tmp_path):
     folder = copy_checkpoint("qwen3", tmp_path / "model")
-    before = identity([folder], LAYOUT)
-    assert identity([folder], LAYOUT) == before
-    rewrite_tensors(folder, lambda tensors: {name: -each for name, each in tensors.items()})
-    assert identity([folder], LAYOUT) != before
+    seen = [identity([folder], LAYOUT)]
+    (folder / "README.md").write_text("This changes no page.")
+    assert identity([folder], LAYOUT) == seen[0]
+    change_one_bit(folder / "model.safetensors", -1)
+    seen.append(identity([folder], LAYOUT))
+    change_json(folder / "config.json", rope_theta=5.0)
+    seen += [identity([folder], LAYOUT), identity([folder], Layout(STATES, 8))]
+    assert len(set(seen)) == 4
+
+
+@pytest.mark.parametrize(
+    ("changed", "counts"), [("m-00002-of-00002.gguf", True), ("other.gguf", False)]
+)
+def test_a_gguf_file_stands_with_its_shards(tmp_path, changed, counts):
+    for name in ("m-00001-of-00002.gguf", changed):
+        (tmp_path / name).write_bytes(bytes(2**20))
+    before = identity([tmp_path / "m-00001-of-00002.gguf"], LAYOUT)
+    change_one_bit(tmp_path / changed, 5000)  # Between two samples.
+    assert (identity([tmp_path / "m-00001-of-00002.gguf"], LAYOUT) != before) == counts

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from support.engines import run
 from support.simulation import simulated_engine
 from treadle.scheduler import worker
+from treadle.scheduler.gate import Gate
 from treadle.scheduler.jobs import Submit
 from treadle.scheduler.messages import Cancel
 
@@ -21,6 +22,6 @@ def test_an_idle_worker_gives_back_free_pages_and_later_cached_ones(monkeypatch)
             commands.put(Cancel(0))
 
     link = SimpleNamespace(commands=commands, send=send)
-    assert worker._wait_for_command(engine, link) == Cancel(0)
+    assert worker._Worker(engine, Gate(engine.scheduler), link).wait_for_command() == Cancel(0)
     assert pages[0] > 100
     assert pages[1:] == [3, 0]

@@ -1,0 +1,208 @@
+"""The folder that every model's pages share, under one size cap.
+
+- Each key has a subfolder, whose label says which model last used it.
+- A file's modification time is when it was last used, and the oldest is evicted first.
+- Whoever adds a file holds a lock on the folder, so a partial file seen under the lock is a dead
+  writer's. Readers and deleters need no lock.
+- The ledger saves listing the folder for each write. It is raised before a write, and lowered
+  only by a sweep, so a crash or a deletion can only make it too high.
+"""
+
+import errno
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_LABEL, _LEDGER, _PARTIAL = "model", "ledger", "partial"
+_BLOCK_BYTES = 4096
+_SUBFOLDER_BYTES = 2 * _BLOCK_BYTES  # Itself and its label.
+_SWEEP_SHARE = 1 / 16  # A sweep frees this much of the cap beyond its need, so that it is rare.
+_LOCK_SECONDS = 5.0
+_LOCK_POLL_SECONDS = 0.005
+
+
+@dataclass(frozen=True, order=True)
+class _File:
+    used_at: int
+    path: Path
+    size: int
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What one model has in the folder, under all of its keys."""
+
+    model: str
+    bytes: int
+    files: int
+
+
+class Folder:
+    """One key's way into the folder."""
+
+    def __init__(self, root: Path, key: str, model: str, most_bytes: int, free_floor: int) -> None:
+        self.path, self.most_bytes = root / key, most_bytes
+        self._root, self._label, self._free_floor = root, os.fsencode(model), free_floor
+
+    def open(self) -> list[Path]:
+        """Clear up after earlier runs, and hold them to today's limits. Returns the key's files."""
+        with self._locked():
+            self._write_ledger(self._sweep(0))
+            if self.path.is_dir():
+                _write(self.path / _LABEL, [self._label])
+        return [file.path for file in _files_in(self.path)]
+
+    def add(self, name: str, parts: Sequence[bytes | memoryview]) -> list[Path] | None:
+        """Write a file, whole or not at all. If that took a sweep, returns the key's files."""
+        size, partial = _in_blocks(sum(map(len, parts))), self._root / _PARTIAL
+        with self._locked():
+            partial.unlink(missing_ok=True)
+            most, used = size + _SUBFOLDER_BYTES, self._read_ledger()
+            if swept := (used is None or used + most > self._room(used)):
+                self._write_ledger(used := self._sweep(most))
+            assert used is not None
+            if used + most > self._room(used):
+                limit = "disk_cache_size" if most > self.most_bytes else "disk_free_floor"
+                raise OSError(errno.ENOSPC, f"{limit} leaves no room")
+            is_new = not (self.path / _LABEL).exists()
+            self._write_ledger(used + (most if is_new else size))
+            try:
+                if is_new:
+                    self.path.mkdir(0o700, exist_ok=True)
+                    _write(self.path / _LABEL, [self._label])
+                _write(partial, parts)
+                partial.replace(self.path / name)
+            finally:
+                partial.unlink(missing_ok=True)
+        return [file.path for file in _files_in(self.path)] if swept else None
+
+    def _room(self, used: int) -> int:
+        return min(self.most_bytes, used + shutil.disk_usage(self._root).free - self._free_floor)
+
+    def _sweep(self, wanted: int) -> int:
+        """Evict until `wanted` more bytes fit. Returns the bytes that stay."""
+        (self._root / _PARTIAL).unlink(missing_ok=True)
+        subfolders = _subfolders(self._root)
+        files = sorted(file for subfolder in subfolders for file in _files_in(subfolder))
+        used = _BLOCK_BYTES + len(subfolders) * _SUBFOLDER_BYTES + sum(f.size for f in files)
+        room = self._room(used)
+        if wanted > self.most_bytes:
+            wanted = 0  # It can never fit, so nothing should go for its sake.
+        goal = room - wanted - int(max(0, room) * _SWEEP_SHARE) if wanted else room
+        for file in files:
+            if used <= goal:
+                break
+            file.path.unlink(missing_ok=True)
+            used -= file.size
+        for subfolder in subfolders:
+            if not any(_files_in(subfolder)):
+                shutil.rmtree(subfolder, ignore_errors=True)
+                used -= _SUBFOLDER_BYTES
+        return used
+
+    def _read_ledger(self) -> int | None:
+        try:
+            used = int((self._root / _LEDGER).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        return used if used > 0 else None
+
+    def _write_ledger(self, used: int) -> None:
+        _write(self._root / _LEDGER, [b"%d" % used])
+
+    @contextmanager
+    def _locked(self) -> Generator[None]:
+        self._root.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self._root.mkdir(0o700, exist_ok=True)
+        descriptor = os.open(self._root, os.O_RDONLY)
+        try:
+            os.fchmod(descriptor, 0o700)
+            deadline = time.monotonic() + _LOCK_SECONDS
+            while not _try_lock(descriptor):  # Its holder may be frozen.
+                if time.monotonic() > deadline:
+                    raise OSError(errno.ETIMEDOUT, "another worker keeps the folder locked")
+                time.sleep(_LOCK_POLL_SECONDS)
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def mark_used(paths: Sequence[Path]) -> list[Path]:
+    """Each will be evicted before those ahead of it. Returns those that are gone already."""
+    now, gone = time.time_ns(), list[Path]()
+    for place, path in enumerate(paths):
+        used_at = now + 1000 * (len(paths) - place)
+        try:
+            os.utime(path, ns=(used_at, used_at))
+        except FileNotFoundError:
+            gone.append(path)
+    return gone
+
+
+def holdings(root: Path) -> list[Holding]:
+    sizes: dict[str, list[int]] = {}
+    for subfolder in _subfolders(root):
+        sizes.setdefault(_model_of(subfolder), []).extend(f.size for f in _files_in(subfolder))
+    return [Holding(model, sum(each), len(each)) for model, each in sorted(sizes.items()) if each]
+
+
+def clear(root: Path, model: str | None = None) -> list[Holding]:
+    """Delete one model's files, or all. Returns what there was."""
+    cleared = [each for each in holdings(root) if model in (None, each.model)]
+    for subfolder in _subfolders(root):
+        if model in (None, _model_of(subfolder)):
+            for file in _files_in(subfolder):
+                file.path.unlink(missing_ok=True)
+            shutil.rmtree(subfolder, ignore_errors=True)
+    if model is None:
+        (root / _PARTIAL).unlink(missing_ok=True)
+    return cleared
+
+
+def _subfolders(root: Path) -> list[Path]:
+    return [Path(entry) for entry in _entries(root) if entry.is_dir(follow_symlinks=False)]
+
+
+def _files_in(subfolder: Path) -> Iterable[_File]:
+    for entry in _entries(subfolder):
+        if entry.name != _LABEL and not entry.is_dir(follow_symlinks=False):
+            with suppress(FileNotFoundError):
+                status = entry.stat(follow_symlinks=False)
+                yield _File(status.st_mtime_ns, Path(entry), _in_blocks(status.st_size))
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _model_of(subfolder: Path) -> str:
+    try:
+        return (subfolder / _LABEL).read_bytes().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _in_blocks(size: int) -> int:
+    return size + -size % _BLOCK_BYTES
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _write(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.writelines(parts)

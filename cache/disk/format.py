@@ -1,0 +1,133 @@
+"""A file of pages, all of one group: a safetensors file with the one tensor `pages`.
+
+It is read with plain reads, since a mapped file that shrinks would kill the process. Nothing in
+it is trusted: the header must be, byte for byte, the one that its names and checksums lead to.
+"""
+
+import json
+import os
+import struct
+import zlib
+from collections.abc import Sequence
+from io import BufferedReader
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ..layout import Group
+
+VERSION = 1
+SUFFIX = ".safetensors"
+# A file is the unit of reading, copying and eviction, so one must not hold a step up for long.
+FILE_BYTES = 32 * 2**20
+_MOST_PAGES = 256
+_LONGEST_HEADER = 2**16
+_LENGTH = struct.Struct("<Q")
+_TYPE_WORDS = {"bfloat": "BF", "float": "F", "uint": "U", "int": "I"}
+
+PageBytes = NDArray[np.uint8]  # [page, byte]. A page is its members' parts, one after another.
+
+
+class BadFileError(Exception):
+    """The message says what is wrong with the file."""
+
+
+class _Metadata(msgspec.Struct):
+    version: str
+    names: str = ""
+    checksums: str = ""
+
+
+class _Header(msgspec.Struct):
+    metadata: _Metadata = msgspec.field(name="__metadata__")
+
+
+class PageFormat:
+    """The files of one group of one model. Any thread may use it."""
+
+    def __init__(self, key: str, number: int, group: Group) -> None:
+        self._key, self._number, self._group = key, number, group
+        self.most_pages = max(1, min(_MOST_PAGES, FILE_BYTES // group.page_bytes))
+        self.suffix = f"-{number}{SUFFIX}"
+
+    def file_name(self, names: Sequence[bytes]) -> str:
+        return names[-1].hex() + self.suffix
+
+    def encode(self, names: Sequence[bytes], pages: PageBytes) -> list[bytes | memoryview]:
+        """The file's parts, in order."""
+        checksums = [self._checksum(*each) for each in zip(names, pages, strict=True)]
+        return [self._header(names, checksums), pages.reshape(-1).data]
+
+    def names_in(self, path: Path) -> list[bytes]:
+        with _open(path) as file:
+            return self._read_header(file)[0]
+
+    def read(self, path: Path, wanted: Sequence[bytes]) -> PageBytes:
+        """These pages, each known to be as it was written."""
+        pages = np.empty((len(wanted), self._group.page_bytes), np.uint8)
+        with _open(path) as file:
+            names, checksums = self._read_header(file)
+            start, slots = file.tell(), {name: slot for slot, name in enumerate(names)}
+            for name, page in zip(wanted, pages, strict=True):
+                if (slot := slots.get(name)) is None:
+                    raise BadFileError("it no longer has the pages that it had")
+                file.seek(start + slot * len(page))
+                is_whole = file.readinto(page.data) == len(page)
+                if not is_whole or self._checksum(name, page) != checksums[slot]:
+                    raise BadFileError(f"page {slot} fails its checksum")
+        return pages
+
+    def _checksum(self, name: bytes, page: PageBytes) -> int:
+        """It covers whose page this is, so that sound bytes in the wrong place fail too."""
+        return zlib.crc32(page.data, zlib.crc32(f"{self._key} {self._number} ".encode() + name))
+
+    def _header(self, names: Sequence[bytes], checksums: Sequence[int]) -> bytes:
+        group = self._group
+        listed = {
+            "names": " ".join(name.hex() for name in names),
+            "checksums": " ".join(f"{checksum:08x}" for checksum in checksums),
+        }
+        metadata = {
+            "format": "treadle pages",
+            "version": str(VERSION),
+            "key": self._key,
+            "group": str(self._number),
+            **listed,
+            "list_checksum": f"{zlib.crc32(' '.join(listed.values()).encode()):08x}",
+        }
+        word = group.state.dtype.rstrip("0123456789")
+        tensor = {
+            "dtype": group.state.dtype.replace(word, _TYPE_WORDS[word]),
+            "shape": [len(names), len(group.members), *group.page_shape],
+            "data_offsets": [0, len(names) * group.page_bytes],
+        }
+        text = json.dumps({"__metadata__": metadata, "pages": tensor}, separators=(",", ":"))
+        text += " " * (-len(text) % _LENGTH.size)
+        return _LENGTH.pack(len(text)) + text.encode()
+
+    def _read_header(self, file: BufferedReader) -> tuple[list[bytes], list[int]]:
+        start = file.read(_LENGTH.size)
+        if len(start) < _LENGTH.size:
+            raise BadFileError("it is truncated")
+        text = file.read(min(_LENGTH.unpack(start)[0], _LONGEST_HEADER))
+        try:
+            metadata = msgspec.json.decode(text, type=_Header).metadata
+            if metadata.version != str(VERSION):
+                raise BadFileError(f"its format is version {metadata.version:.20}, not {VERSION}")
+            names = [bytes.fromhex(name) for name in metadata.names.split()]
+            checksums = [int(checksum, 16) for checksum in metadata.checksums.split()]
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            raise BadFileError("its header is damaged") from None
+        if len(names) != len(checksums) or start + text != self._header(names, checksums):
+            raise BadFileError("its header is damaged, or is another model's")
+        size = file.tell() + len(names) * self._group.page_bytes
+        if (found := os.fstat(file.fileno()).st_size) != size:
+            raise BadFileError(f"it has {found:,} bytes and should have {size:,}")
+        return names, checksums
+
+
+def _open(path: Path) -> BufferedReader:
+    # Without O_NONBLOCK, a pipe of that name would hold the thread for ever.
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))

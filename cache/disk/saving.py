@@ -1,0 +1,140 @@
+"""Decides which pages go to disk, and copies them out between steps.
+
+A page is written behind the sequence that computed it, not when it is evicted: by then a crash
+may have taken it, and a step would be waiting for its place. The backlog holds only names, so a
+disk that falls behind costs pages that memory has dropped meanwhile, and nothing else.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from ..chain import TokenChain
+from ..index import PrefixCache
+from .format import FILE_BYTES
+from .storage import Storage
+from .store import Store
+from .survey import Page, Survey
+
+_MOST_QUEUED_BYTES = 8 * FILE_BYTES
+_LONGEST_BACKLOG = 4096
+_MOST_ENDED = 256
+_STRIDE_TOKENS = 512  # While a sequence goes on, its pages wait until there are this many.
+# Fixed state can be as large as thousands of tokens' keys. A snapshot of it is written only if
+# it is a token beyond the last one for each so many bytes.
+_SNAPSHOT_BYTES_A_TOKEN = 2**19
+# A text too long for the cap keeps its start, which its own end would otherwise evict.
+_MOST_SHARE_OF_CAP = 3 / 4
+
+
+@dataclass
+class Trail:
+    """How far a sequence's pages have been seen to."""
+
+    chain: TokenChain
+    history: int = 0
+    checkpoint: int = 0
+
+
+@dataclass(frozen=True)
+class _Run:
+    """At most a file's worth of pages."""
+
+    group: int
+    names: list[bytes]
+
+
+class Saver:
+    def __init__(self, cache: PrefixCache, store: Store, storage: Storage) -> None:
+        self._cache, self._store, self._storage = cache, store, storage
+        self._survey = Survey(cache, store)
+        room = int(store.folder.most_bytes * _MOST_SHARE_OF_CAP)
+        self._longest = cache.layout.longest_context(room, 2**31)
+        self._backlog: deque[_Run] = deque(maxlen=_LONGEST_BACKLOG)
+        # Sequences that have ended. Their files are marked as used once all have been written.
+        self._ended: deque[TokenChain] = deque(maxlen=_MOST_ENDED)
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether `advance` would do anything."""
+        if self._backlog:
+            return self._store.queued_bytes < _MOST_QUEUED_BYTES
+        return bool(self._ended) and not self._store.queued_bytes
+
+    @property
+    def is_done(self) -> bool:
+        return not (self._backlog or self._ended or self._store.is_writing)
+
+    def follow(self, trail: Trail, *, at_once: bool = False) -> None:
+        """See to the pages that a sequence has added."""
+        chain, survey = trail.chain, self._survey
+        reach = survey.reach(chain, min(len(chain), self._longest), trail.history)
+        if survey.histories:
+            if reach - trail.history < _STRIDE_TOKENS and not at_once:
+                return
+            for shelf in survey.histories:
+                size = shelf.group.page_tokens
+                ends = range(trail.history + size, reach + 1, size)
+                self._enlist([Page(shelf.number, chain.digest(end)) for end in ends])
+            trail.history = reach
+        if survey.checkpointed:
+            self._follow_checkpoints(trail, reach)
+
+    def end(self, chain: TokenChain) -> None:
+        """Look at the whole of it, since the disk may have lost pages that memory still has."""
+        self.follow(Trail(chain), at_once=True)
+        self._ended.append(chain)
+
+    def advance(self, computed_tokens: int) -> None:
+        """Copy out a file's worth more than the last step has added."""
+        allowance = FILE_BYTES + computed_tokens * self._cache.layout.bytes_per_token
+        while allowance > 0 and self.can_go_on:
+            if self._backlog:
+                allowance -= self._copy_out(self._backlog.popleft())
+            else:
+                chain = self._ended.popleft()
+                self._store.mark_used(self._survey.deepest_hit(chain, len(chain)).pages)
+                break
+
+    def abandon(self) -> None:
+        self._backlog.clear()
+        self._ended.clear()
+
+    def _follow_checkpoints(self, trail: Trail, reach: int) -> None:
+        survey, groups = self._survey, self._cache.layout.groups
+        pages: dict[Page, None] = {}
+        # Windows that overlap share pages, and each is looked at once.
+        seen = [shelf.group.pages_to_resume(trail.checkpoint).stop for shelf in survey.checkpointed]
+        for boundary in survey.checkpoints(trail.chain, trail.checkpoint, reach):
+            needs = [shelf.group.pages_to_resume(boundary) for shelf in survey.checkpointed]
+            unsaved = self._unsaved(
+                [
+                    Page(shelf.number, trail.chain.digest((place + 1) * shelf.group.page_tokens))
+                    for shelf, needed, first in zip(survey.checkpointed, needs, seen, strict=True)
+                    for place in range(max(first, needed.start), needed.stop)
+                ]
+            )
+            snapshot = (groups[page.group] for page in unsaved if not groups[page.group].window)
+            size = sum(group.page_bytes for group in snapshot)
+            if size <= (boundary - trail.checkpoint) * _SNAPSHOT_BYTES_A_TOKEN:
+                pages |= dict.fromkeys(unsaved)
+                trail.checkpoint, seen = boundary, [needed.stop for needed in needs]
+        self._enlist(list(pages))
+
+    def _enlist(self, pages: list[Page]) -> None:
+        unsaved = self._unsaved(pages)
+        for group, form in enumerate(self._store.formats):
+            names = [page.name for page in unsaved if page.group == group]
+            for start in range(0, len(names), form.most_pages):
+                self._backlog.append(_Run(group, names[start : start + form.most_pages]))
+
+    def _unsaved(self, pages: list[Page]) -> list[Page]:
+        return [page for page in pages if not self._store.has(*page)]
+
+    def _copy_out(self, run: _Run) -> int:
+        page_named = self._cache.pages.shelves[run.group].page_named
+        names = [n for n in run.names if n in page_named and not self._store.has(run.group, n)]
+        if not names:
+            return 0
+        contents = self._storage.copy_out(run.group, [page_named[name] for name in names])
+        self._store.write(run.group, names, contents)
+        return contents.nbytes

@@ -1,0 +1,14 @@
+"""What the disk tier needs of the device."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from .format import PageBytes
+
+
+class Storage(Protocol):
+    """Each call first carries out the cache's pending resizes, and waits for the step under way."""
+
+    def copy_out(self, group: int, pages: Sequence[int]) -> PageBytes: ...
+
+    def copy_in(self, group: int, pages: Sequence[int], contents: PageBytes) -> None: ...

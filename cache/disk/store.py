@@ -1,0 +1,183 @@
+"""Which of one model's pages are on disk, and the threads that read and write them.
+
+Only the main thread calls the store. A job gets all that it needs as arguments, and its result
+is taken in by `collect`, so nothing is shared. Any file may vanish at any time; the store then
+finds out when it next uses it.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from ..layout import Layout
+from .folder import Folder, mark_used
+from .format import BadFileError, PageBytes, PageFormat
+from .news import Level, Notice, Totals
+
+_READERS = 8  # Checksums and copies, not the disk, bound a single reader.
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, eq=False)
+class PageFile:
+    path: Path
+    group: int
+    names: Sequence[bytes]
+
+
+@dataclass(frozen=True)
+class _Chore:
+    """A job of the writing thread. It finds that some files are gone, or that only some stay."""
+
+    future: Future[list[Path] | None]
+    file: PageFile | None = None  # What it writes, if it does not just mark files as used.
+    size: int = 0
+
+
+class Store:
+    def __init__(self, folder: Folder, layout: Layout, wake: Callable[[], None]) -> None:
+        """`wake` is called, on any thread, whenever a job has ended."""
+        self.folder, self._wake = folder, wake
+        key = folder.path.name
+        self.formats = [PageFormat(key, *each) for each in enumerate(layout.groups)]
+        # For each group: the pages that can be read, and those on their way to that.
+        self.file_of: list[dict[bytes, PageFile]] = [{} for _ in layout.groups]
+        self.being_written: list[set[bytes]] = [set() for _ in layout.groups]
+        self.queued_bytes = 0
+        self.totals, self.notices = Totals(), list[Notice]()
+        self._files: dict[Path, PageFile] = {}
+        self._chores: deque[_Chore] = deque()
+        self._write_trouble: str | None = None
+        self._writer = ThreadPoolExecutor(1, "disk-writer")
+        self._readers = ThreadPoolExecutor(_READERS, "disk-reader")
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._chores)
+
+    def open(self) -> None:
+        """Learn what earlier workers have left. It blocks, so it is part of loading."""
+        try:
+            paths = self.folder.open()
+        except OSError as error:
+            self._note_write_trouble(error)
+            paths = list(self.folder.path.glob("*"))
+        for path in paths:
+            for number, form in enumerate(self.formats):
+                if path.name.endswith(form.suffix):
+                    try:
+                        self._learn(PageFile(path, number, form.names_in(path)))
+                    except (BadFileError, OSError) as error:
+                        self.reject(path, error)
+
+    def log(self, level: Level, event: str, **fields: str | int | float) -> None:
+        self.notices.append(Notice(level, event, fields))
+
+    def has(self, group: int, name: bytes) -> bool:
+        return name in self.file_of[group] or name in self.being_written[group]
+
+    def read(self, file: PageFile, names: Sequence[bytes]) -> Future[PageBytes]:
+        """If it fails, the caller is to `reject` the file."""
+        return self._start(self._readers, lambda: self.formats[file.group].read(file.path, names))
+
+    def write(self, group: int, names: Sequence[bytes], pages: PageBytes) -> None:
+        form, folder = self.formats[group], self.folder
+        file = PageFile(folder.path / form.file_name(names), group, names)
+        job = self._start(
+            self._writer, lambda: folder.add(file.path.name, form.encode(names, pages))
+        )
+        self._chores.append(_Chore(job, file, pages.nbytes))
+        self.being_written[group].update(names)
+        self.queued_bytes += pages.nbytes
+
+    def mark_used(self, pages: Iterable[tuple[int, bytes]]) -> None:
+        """Of these pages' files, the last will be evicted first."""
+        files = (self.file_of[group].get(name) for group, name in pages)
+        if paths := [file.path for file in dict.fromkeys(files) if file]:
+            self._chores.append(_Chore(self._start(self._writer, lambda: mark_used(paths))))
+
+    def collect(self) -> None:
+        """Take in what the writing thread has done."""
+        while self._chores and self._chores[0].future.done():
+            chore = self._chores.popleft()
+            if chore.file:
+                self._end_write(chore, chore.file)
+            else:
+                with suppress(OSError):  # At worst, those files are evicted early.
+                    self._forget(chore.future.result() or ())
+
+    def wait_for_a_write(self, seconds: float) -> None:
+        wait([self._chores[0].future] if self._chores else [], seconds)
+        self.collect()
+
+    def reject(self, path: Path, error: Exception) -> None:
+        """Give up a file that cannot be read, so that its pages can be written anew."""
+        self._forget([path])
+        self.totals.misses += 1
+        is_evicted = isinstance(error, FileNotFoundError)
+        reason = "it has been evicted or deleted" if is_evicted else _reason(error)
+        level = "info" if is_evicted else "warning"
+        self.log(level, "disk cache miss", file=_printable(path), reason=reason)
+        if isinstance(error, BadFileError):
+            self._writer.submit(path.unlink)
+
+    def forget_all(self, seconds: float) -> None:
+        """For a folder about to be cleared. Waits this long for a write that has begun."""
+        chores, self._chores = self._chores, deque()
+        wait([chore.future for chore in chores if not chore.future.cancel()], seconds)
+        self._forget(list(self._files))
+        self.queued_bytes = 0
+        for names in self.being_written:
+            names.clear()
+
+    def _end_write(self, chore: _Chore, file: PageFile) -> None:
+        self.being_written[file.group].difference_update(file.names)
+        self.queued_bytes -= chore.size
+        try:
+            staying = chore.future.result()
+        except OSError as error:
+            self.totals.failed_writes += 1
+            self._note_write_trouble(error)
+            return
+        self._write_trouble = None
+        self.totals.written_bytes += chore.size
+        self._learn(file)
+        if staying is not None:
+            self._forget(self._files.keys() - staying)
+
+    def _note_write_trouble(self, error: OSError) -> None:
+        """Once for each spell of it, since a full disk fails every write."""
+        if (reason := _reason(error)) != self._write_trouble:
+            self._write_trouble = reason
+            folder = _printable(self.folder.path.parent)
+            self.log("warning", "disk cache cannot write", folder=folder, reason=reason)
+
+    def _learn(self, file: PageFile) -> None:
+        self._forget([file.path])
+        self._files[file.path] = file
+        self.file_of[file.group].update(dict.fromkeys(file.names, file))
+
+    def _forget(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            if file := self._files.pop(path, None):
+                file_of = self.file_of[file.group]
+                for name in file.names:
+                    if file_of.get(name) is file:
+                        del file_of[name]
+
+    def _start(self, threads: ThreadPoolExecutor, job: Callable[[], _T]) -> Future[_T]:
+        future = threads.submit(job)
+        future.add_done_callback(lambda _: self._wake())
+        return future
+
+
+def _printable(path: Path) -> str:
+    return bytes(path).decode(errors="replace")
+
+
+def _reason(error: Exception) -> str:
+    return (isinstance(error, OSError) and error.strerror) or str(error) or type(error).__name__

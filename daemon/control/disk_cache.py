@@ -1,0 +1,42 @@
+"""The disk cache as its owner sees it. It needs neither a worker nor a daemon."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...cache.disk import folder
+from ..errors import UserError
+from ..paths import Paths
+from .client import Json
+
+if TYPE_CHECKING:
+    from ..settings import Settings
+
+
+def describe_disk(paths: Paths, settings: "Settings") -> Json:
+    try:
+        holdings = folder.holdings(_root(paths))
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
+    return {
+        "enabled": settings.disk_cache,
+        "folder": str(_root(paths)),
+        "bytes": sum(each.bytes for each in holdings),
+        "limit": settings.disk_cache_size,
+        "free_floor": settings.disk_free_floor,
+        "models": [{"id": e.model, "bytes": e.bytes, "files": e.files} for e in holdings],
+    }
+
+
+def clear_disk(paths: Paths, model: str | None) -> Json:
+    try:
+        cleared = folder.clear(_root(paths), model)
+    except OSError as error:
+        raise UserError(f"cannot delete {error.filename}: {error.strerror}") from None
+    return {
+        "cleared": [each.model for each in cleared],
+        "freed_bytes": sum(each.bytes for each in cleared),
+    }
+
+
+def _root(paths: Paths) -> Path:
+    return paths.cache / "pages"

@@ -1,0 +1,78 @@
+"""Real state of every kind, through files and into another engine, changes nothing."""
+
+import random
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from support.checkpoints import folder_of
+from support.disks import real_rig
+from support.engines import ON_GPU, engine_for, run, tokens_of
+from treadle.cache.layout import ITEM_BYTES, FixedState, Layout, PagedRows
+from treadle.cache.pages import Resize
+from treadle.cache.pools import Pools
+from treadle.scheduler.jobs import Submit
+
+FASTEST = "fused" if ON_GPU else "numpy"
+
+
+def engine_of(name, operations=FASTEST, **options):
+    engine = engine_for(folder_of(name), operations, tokens=512, **options)
+    engine.scheduler.cache.pages.budget *= 4  # Room for checkpoints.
+    return engine
+
+
+def text(length):
+    return random.Random(0).choices(range(3, 320), k=length)
+
+
+def scores_of(outputs):
+    return tokens_of(outputs), [output.score.logprob for output in outputs]
+
+
+@pytest.mark.parametrize("kv_bits", [16, 8])
+@pytest.mark.parametrize("name", ["qwen3", "gemma4-shared", "qwen3_5", "deepseek_v4"])
+def test_a_hit_from_disk_is_exactly_a_hit_from_memory(tmp_path, name, kv_bits):
+    prompt, first = text(140), real_rig(tmp_path, engine_of(name, kv_bits=kv_bits))
+    first.ask(prompt, 1)
+    from_memory = first.ask(prompt, top_logprobs=0)
+    first.flush()
+    from_disk = real_rig(tmp_path, engine_of(name, kv_bits=kv_bits)).ask(prompt, top_logprobs=0)
+    assert from_disk[0].cached_tokens == from_memory[0].cached_tokens == 128
+    assert scores_of(from_disk) == scores_of(from_memory)
+
+
+@pytest.mark.parametrize("length", [15, 16, 17])
+def test_recurrent_state_and_keys_come_back_at_one_position(tmp_path, length):
+    first = real_rig(tmp_path, engine_of("qwen3_next"))
+    first.ask(text(length))
+    chat = text(length) + tokens_of(first.ask(text(length))) + [5]
+    first.flush()
+    restored = real_rig(tmp_path, engine_of("qwen3_next")).ask(chat, top_logprobs=0)
+    (cold,) = run(engine_of("qwen3_next"), Submit(id=0, prompt=chat, max_tokens=3, top_logprobs=0))
+    assert restored[0].cached_tokens == 16
+    np.testing.assert_allclose(scores_of(restored), scores_of(cold), atol=1e-4, rtol=0)
+
+
+def test_another_back_end_does_not_hit(tmp_path):
+    for numerics in ("cpu plain", "metal fused"):
+        rig = real_rig(tmp_path, engine_of("qwen3"), numerics)
+        assert rig.ask(text(40), 1)[0].cached_tokens == 0
+        rig.flush()
+
+
+@pytest.mark.parametrize("through_numpy", [False] if ON_GPU else [False, True])
+@pytest.mark.parametrize("dtype", ITEM_BYTES)
+def test_pools_give_back_every_bit(dtype, through_numpy):
+    layout = Layout([PagedRows((2, 3), dtype)] * 2 + [FixedState((5,), dtype)])
+    pools = Pools(layout)
+    pools.is_on_cpu = through_numpy
+    for number, group in enumerate(layout.groups):
+        pools.resize(Resize(number, 6, {}))
+        contents = np.random.default_rng(0).integers(0, 256, (2, group.page_bytes), np.uint8)
+        pools.copy_in(number, [4, 1], contents)
+        last = np.array(pools.arrays[group.members[-1]][1].view(mx.uint8))
+        assert contents[1].tobytes().endswith(last.tobytes())
+        found = pools.copy_out(number, [1, 0, 4])
+        np.testing.assert_array_equal(found, [contents[1], 0 * contents[0], contents[0]])

@@ -1,0 +1,279 @@
+"""The worker's loop with a disk tier, on the model that checks every page that it reads."""
+
+import errno
+import random
+import threading
+
+import pytest
+
+from support.disks import bytes_in, page_files, simulated_rig
+from support.engines import tokens_of
+from support.simulation import LAYOUTS, VOCABULARY, true_reply
+from treadle.cache.disk import folder, format, saving
+from treadle.cache.disk.format import PageFormat
+from treadle.cache.layout import Layout
+from treadle.scheduler import gate
+from treadle.scheduler.messages import Cancel, ClearCache
+
+every_layout = pytest.mark.parametrize("layout", LAYOUTS)
+
+
+@pytest.fixture(autouse=True)
+def small_files(monkeypatch):
+    monkeypatch.setattr(format, "_MOST_PAGES", 4)
+
+
+@pytest.fixture
+def reading(monkeypatch):
+    """No read ends until this is set."""
+    allowed, read = threading.Event(), PageFormat.read
+    monkeypatch.setattr(PageFormat, "read", lambda *each: allowed.wait(60) and read(*each))
+    yield allowed
+    allowed.set()
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(VOCABULARY), k=length)
+
+
+def hit(rig, prompt, max_tokens=3, **fields):
+    """The tokens that came from a cache, given that the reply is right."""
+    outputs = rig.ask(prompt, max_tokens, **fields)
+    assert tokens_of(outputs) == true_reply(prompt, max_tokens)
+    rig.flush()
+    return outputs[-1].cached_tokens
+
+
+@every_layout
+def test_a_restart_keeps_the_prompt_and_the_reply(tmp_path, layout):
+    prompt = text(0, 300)
+    assert hit(simulated_rig(tmp_path, layout), prompt, 100) == 0
+    rig = simulated_rig(tmp_path, layout)
+    assert hit(rig, prompt[:-4] + text(1, 9)) == rig.totals.restored_tokens == 288
+    assert hit(simulated_rig(tmp_path, layout), prompt + true_reply(prompt, 100) + [1]) == 384
+    assert hit(rig, prompt, cache_salt="other") == 0
+
+
+@every_layout
+def test_what_memory_evicts_comes_back(tmp_path, layout):
+    rig = simulated_rig(tmp_path, layout, budget=Layout(LAYOUTS[layout]).peak_bytes(400) + 2000)
+    assert [hit(rig, text(seed, 300)) for seed in range(12)] == [0] * 12
+    assert hit(rig, text(0, 300)) == rig.totals.restored_tokens == 288
+
+
+def test_a_crash_in_a_long_prefill_keeps_most_of_it(tmp_path):
+    rig, prompt = simulated_rig(tmp_path, prefill_tokens=256), text(0, 3000)
+    rig.submit(prompt)
+    for _ in range(7):
+        rig.turn()
+    while rig.gate._store.is_writing:
+        rig.gate._store.wait_for_a_write(60)
+    done = rig.report.occupancy.computed_tokens
+    assert done - 768 <= hit(simulated_rig(tmp_path), prompt) <= done < 3000
+
+
+@every_layout
+def test_a_chat_writes_each_page_once_and_in_proportion_to_its_length(tmp_path, layout):
+    chat, written = [], []
+    for turn in range(12):
+        chat += text(turn, 86)
+        if turn % 3 == 0:
+            rig, before = simulated_rig(tmp_path, layout), sum(written)
+        assert hit(rig, chat, 10) >= len(chat) - 86 - 32
+        chat += true_reply(chat, 10)
+        written.append(before + rig.totals.written_bytes - sum(written))
+    assert len(set(written[1:])) == 1
+    forms = [PageFormat(layout, *each) for each in enumerate(Layout(LAYOUTS[layout]).groups)]
+    pages = [
+        (form, name)
+        for form in forms
+        for path in tmp_path.rglob(f"*{form.suffix}")
+        for name in form.names_in(path)
+    ]
+    assert len(set(pages)) == len(pages)
+    assert sum(form._group.page_bytes for form, _ in pages) == sum(written)
+
+
+def test_a_large_snapshot_is_not_written_for_a_few_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "_SNAPSHOT_BYTES_A_TOKEN", 2)  # One of 160 bytes takes 80 tokens.
+    hit(simulated_rig(tmp_path, "recurrent"), prompt := text(0, 110), 40)
+    chat = prompt + true_reply(prompt, 40)
+    assert hit(simulated_rig(tmp_path, "recurrent"), chat) == 96
+
+
+@pytest.mark.parametrize("layout", ["window-and-full", "recurrent"])
+def test_two_prompts_that_part_leave_a_checkpoint_across_restarts(tmp_path, layout):
+    prompts = [text(0, 200) + text(seed, 100) for seed in (1, 2, 3)]
+    assert [hit(simulated_rig(tmp_path, layout), prompt) for prompt in prompts] == [0, 0, 192]
+
+
+def test_rows_that_are_scored_do_not_wait_for_the_disk(tmp_path, reading):
+    hit(simulated_rig(tmp_path), prompt := text(0, 100))
+    rig = simulated_rig(tmp_path)
+    assert hit(rig, prompt, score_prompt=True) == 0
+    assert not rig.notices
+
+
+def test_requests_that_share_a_prefix_read_it_once(tmp_path):
+    hit(simulated_rig(tmp_path), shared := text(0, 320), 1)
+    rig = simulated_rig(tmp_path, budget=16_000)  # It holds one copy.
+    numbers = [rig.submit([*shared, n]) for n in range(6)]
+    assert [rig.finish(number)[0].cached_tokens for number in numbers] == [320] * 6
+    assert rig.totals.read_bytes == 20 * 512
+
+
+def test_a_queue_that_memory_cannot_hold_is_restored_as_it_gets_its_turn(tmp_path):
+    rig, prompts = simulated_rig(tmp_path), [text(seed, 321) for seed in range(4)]
+    for prompt in prompts:
+        hit(rig, prompt)
+    rig = simulated_rig(tmp_path, budget=14_000, prefill_tokens=16)
+    numbers = [rig.submit(prompt) for prompt in prompts]
+    while not all(rig.outputs[number] for number in numbers):
+        rig.turn()
+        rig.gate.advance(60, is_streaming=False)  # As a real step's length would allow.
+    assert min(rig.outputs[number][0].cached_tokens for number in numbers) >= 288
+    assert rig.totals.read_bytes <= 4 * 20 * 512
+
+
+def test_a_preempted_sequence_resumes_from_disk(tmp_path):
+    rig, prompt = simulated_rig(tmp_path, budget=14_000, prefill_tokens=32), text(0, 320)
+    number = rig.submit(prompt, 20)
+    while not rig.outputs[number]:
+        rig.turn()
+    rig.submit(text(1, 400), priority=-1)
+    while not rig.outputs[number][-1].finish:
+        rig.gate.advance(60, is_streaming=False)
+        rig.gate._store.wait_for_a_write(60)
+        rig.turn()
+    assert tokens_of(rig.outputs[number]) == true_reply(prompt, 20)
+    assert rig.report.occupancy.preemptions == 1
+    assert rig.report.occupancy.computed_tokens < 320 + 400 + 23 + 64
+
+
+def test_streams_go_on_during_a_read_and_its_request_can_be_cancelled(tmp_path, reading):
+    hit(simulated_rig(tmp_path), prompt := text(0, 300))
+    rig = simulated_rig(tmp_path)
+    cancelled, kept = rig.submit(prompt), rig.submit(prompt)
+    assert len(rig.ask(text(1, 5), 30)) == 30
+    assert rig.report.occupancy.waiting == 2
+    rig.commands.put(Cancel(cancelled))
+    rig.turn()
+    assert rig.report.occupancy.waiting == 1
+    reading.set()
+    assert rig.finish(kept)[0].cached_tokens == 288
+    assert not rig.outputs[cancelled]
+    rig.flush()
+    assert rig.gate.patience is None  # So the worker sleeps until a command comes.
+
+
+def test_a_disk_that_hangs_is_given_up_on(tmp_path, reading, monkeypatch):
+    monkeypatch.setattr(gate, "_LONGEST_WAIT_SECONDS", 0.01)
+    hit(simulated_rig(tmp_path), prompt := text(0, 300))
+    rig = simulated_rig(tmp_path)
+    assert hit(rig, prompt) == 0
+    assert [notice.event for notice in rig.notices] == ["disk cache is slow"]
+
+
+def test_clearing_during_a_read_lets_its_request_in(tmp_path, reading):
+    hit(simulated_rig(tmp_path), prompt := text(0, 300))
+    rig = simulated_rig(tmp_path)
+    number = rig.submit(prompt)
+    rig.commands.put(ClearCache())
+    assert rig.finish(number)[0].cached_tokens == 0
+
+
+def test_a_stalled_writer_holds_bounded_memory_and_a_flush_gives_up(tmp_path, monkeypatch):
+    allowed, add = threading.Event(), folder.Folder.add
+    monkeypatch.setattr(folder.Folder, "add", lambda *each: allowed.wait(60) and add(*each))
+    monkeypatch.setattr(saving, "_MOST_QUEUED_BYTES", 4096)
+    rig, prompt = simulated_rig(tmp_path), text(0, 1000)
+    rig.ask(prompt, 20)
+    rig.gate.flush(0.01)
+    assert rig.gate._store.queued_bytes == 4096
+    allowed.set()
+    rig.flush()
+    assert hit(simulated_rig(tmp_path), prompt) == 992
+
+
+def test_a_full_disk_is_logged_once_and_made_up_for_later(tmp_path, monkeypatch):
+    def write_half(path, parts, write=folder._write):
+        write(path, parts[:1])
+        if len(parts) > 1:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    rig, prompt = simulated_rig(tmp_path), text(0, 300)
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "_write", write_half)
+        hit(rig, prompt)
+    assert rig.reasons("disk cache cannot write") == ["No space left on device"]
+    assert {path.name for path in tmp_path.rglob("*")} == {"full", "model", "ledger"}
+    hit(rig, prompt)
+    assert hit(simulated_rig(tmp_path), prompt) == 288
+
+
+def test_a_folder_that_cannot_be_made_costs_only_the_tier(tmp_path):
+    (tmp_path / "pages").write_text("in the way")
+    rig = simulated_rig(tmp_path / "pages")
+    assert [hit(rig, text(0, 100)) for _ in range(2)] == [0, 96]
+    assert rig.reasons("disk cache cannot write") == ["File exists"]
+
+
+FAULTS = {
+    "fails its checksum": lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+    "should have": lambda data: data[:-1],
+    "version 2": lambda data: data.replace(b'"version":"1"', b'"version":"2"'),
+    "evicted or deleted": None,
+}
+
+
+@pytest.mark.parametrize("reason", FAULTS)
+def test_a_bad_file_costs_a_logged_miss_and_is_written_anew(tmp_path, reason):
+    hit(simulated_rig(tmp_path), prompt := text(0, 300))
+    rig = simulated_rig(tmp_path)
+    third = sorted(page_files(tmp_path), key=lambda path: path.stat().st_mtime_ns)[-3]
+    third.write_bytes(FAULTS[reason](third.read_bytes())) if FAULTS[reason] else third.unlink()
+    assert hit(rig, prompt) in (128, 288 - 64)  # It may skip ahead to pages that were read.
+    (logged,) = rig.reasons("disk cache miss")
+    assert reason in logged
+    assert rig.totals.written_bytes == 4 * 512
+    assert hit(simulated_rig(tmp_path), prompt) == 288
+
+
+def test_under_the_cap_a_text_keeps_its_start(tmp_path):
+    cap, prompt = 200_000, text(0, 2000)
+    hit(simulated_rig(tmp_path), prompt)
+    rig = simulated_rig(tmp_path, most_bytes=cap)
+    for seed in range(1, 5):
+        hit(rig, text(seed, 400))
+    assert bytes_in(tmp_path) <= cap
+    assert 300 < hit(simulated_rig(tmp_path), prompt) < 1500
+
+
+@every_layout
+@pytest.mark.parametrize("seed", range(2))
+def test_timelines_with_restarts_cancels_pressure_and_damage(tmp_path, layout, seed):
+    rng, texts, restored = random.Random(seed), [text(seed, 150)], 0
+    budget = Layout(LAYOUTS[layout]).peak_bytes(500) * (1 + seed)
+    for _ in range(4):
+        rig = simulated_rig(tmp_path, layout, budget=budget, most_bytes=400_000, prefill_tokens=64)
+        open_requests = {}
+        for _ in range(8):
+            base = rng.choice(texts)
+            prompt = base[: rng.choice([300, rng.randrange(300)])] + text(rng.random(), 40)
+            length = rng.randrange(1, 30)
+            texts.append(prompt + (reply := true_reply(prompt, length)))
+            open_requests[number := rig.submit(prompt, length)] = reply
+            for _ in range(rng.randrange(6)):
+                rig.commands.put(None)
+                rig.turn()
+            if rng.random() < 0.2:
+                rig.commands.put(Cancel(number))
+                del open_requests[number]
+        for number, reply in open_requests.items():
+            assert tokens_of(rig.finish(number)) == reply
+        rig.flush()
+        assert rig.engine.scheduler.cache.pages.held_count == 0
+        restored += rig.totals.restored_tokens
+        victim = rng.choice(page_files(tmp_path))
+        victim.write_bytes(FAULTS["fails its checksum"](victim.read_bytes()))
+    assert restored

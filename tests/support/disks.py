@@ -1,0 +1,115 @@
+"""The worker's own loop, in this process, with a disk tier in a real folder."""
+
+import copy
+from collections import defaultdict
+from itertools import count
+from queue import SimpleQueue
+
+import numpy as np
+
+from support.simulation import simulated_engine
+from treadle.cache.audit import audit
+from treadle.cache.disk.folder import Folder
+from treadle.cache.disk.store import Store
+from treadle.models.plan import Plan
+from treadle.scheduler.disk import open_gate
+from treadle.scheduler.gate import DiskGate
+from treadle.scheduler.jobs import Submit
+from treadle.scheduler.messages import DiskOrder, Report
+from treadle.scheduler.worker import _Worker
+
+ids = count()
+
+
+def page_files(root):
+    return sorted(root.rglob("*.safetensors"))
+
+
+def bytes_in(root):
+    return sum(path.stat().st_size for path in root.rglob("*"))
+
+
+class SimulatedStorage:
+    """A simulated page's bytes are a ticket for a copy of it, which outlasts any engine."""
+
+    def __init__(self, device, cache, tickets):
+        self._device, self._cache, self._tickets = device, cache, tickets
+
+    def copy_out(self, group, pages):
+        pool, size = self._pool(group), self._cache.layout.groups[group].page_bytes
+        tickets = np.arange(len(pages)) + len(self._tickets)
+        self._tickets += [copy.copy(pool[page]) for page in pages]
+        return np.repeat(tickets[:, None], size // 8, axis=1).view(np.uint8)
+
+    def copy_in(self, group, pages, contents):
+        pool = self._pool(group)
+        for page, row in zip(pages, contents.view(np.int64), strict=True):
+            (ticket,) = set(row.tolist())
+            pool[page] = copy.copy(self._tickets[ticket])
+
+    def _pool(self, group):
+        self._device.launch(Plan([], self._cache.take_resizes()))
+        return self._device.pools[group]
+
+
+class Rig:
+    """Stands where the daemon does."""
+
+    def __init__(self, engine, gate_for):
+        self.commands, self.outputs, self.notices = SimpleQueue(), defaultdict(list), []
+        self.engine, self.gate = engine, gate_for(lambda: self.commands.put(None))
+        self.totals, self.report = self.gate.totals, None
+        self._worker = _Worker(engine, self.gate, self)
+
+    def send(self, event):
+        if isinstance(event, Report):
+            self.report = event
+            self.notices += event.notices
+            for output in event.outputs:
+                self.outputs[output.id].append(output)
+
+    def submit(self, prompt, max_tokens=3, **fields):
+        self.commands.put(
+            Submit(id=(n := next(ids)), prompt=prompt, max_tokens=max_tokens, **fields)
+        )
+        return n
+
+    def turn(self):
+        self._worker.take_turn()
+        audit(self.engine.scheduler.cache)
+
+    def finish(self, number):
+        while not (self.outputs[number] and self.outputs[number][-1].finish):
+            self.turn()
+        return self.outputs[number]
+
+    def ask(self, *arguments, **fields):
+        return self.finish(self.submit(*arguments, **fields))
+
+    def flush(self):
+        self.gate.flush(60)
+        self.notices += self.gate.take_notices()
+
+    def reasons(self, event):
+        return [notice.fields["reason"] for notice in self.notices if notice.event == event]
+
+
+_tickets = []
+
+
+def simulated_rig(root, layout="full", *, most_bytes=2**30, free_floor=0, **options):
+    engine, device = simulated_engine(layout, **options)
+    cache = engine.scheduler.cache
+
+    def gate_for(wake):
+        store = Store(Folder(root, layout, "sim", most_bytes, free_floor), cache.layout, wake)
+        store.open()
+        storage = SimulatedStorage(device, cache, _tickets)
+        return DiskGate(engine.scheduler, "simulated", store, storage)
+
+    return Rig(engine, gate_for)
+
+
+def real_rig(root, engine, numerics="test"):
+    order = DiskOrder(folder=str(root), most_bytes=2**30, free_floor=0)
+    return Rig(engine, lambda wake: open_gate(order, engine, numerics, wake))
