@@ -21,8 +21,8 @@ from treadle.models.ops.plain import PlainOps
 from treadle.models.ops.tables import build_tables
 from treadle.models.plan import Piece
 
-_LAYERS = 4  # Together far larger than any GPU's cache.
-_PASSES = 16  # So that the wait for the device counts for little.
+CALLS = 64  # In a chain, so that the wait for the device counts for little.
+_POOLS_BYTES = 2**30  # The calls take turns on pools that are together larger than any GPU's cache.
 
 
 def measure_attention(folder: Path, plan: Plan) -> tuple[Result, str]:
@@ -31,53 +31,58 @@ def measure_attention(folder: Path, plan: Plan) -> tuple[Result, str]:
     kernels = device.dialect and Kernels(device.dialect)
     sequences, context = plan.size.streams(32), plan.size.prompt(4096)
     attend, read = attention_chain(config.get("text_config", config), sequences, context, kernels)
-    passes = _PASSES if kernels else 1
-    times = seconds_for(lambda: mx.eval(attend(passes)), plan.repeats)
-    runs = [
-        {
-            "gigabytes_per_second": passes * read / seconds / 1e9,
-            "layer_ms": 1000 * seconds / (passes * _LAYERS),
-        }
-        for seconds in times
-    ]
+    times = [seconds / CALLS for seconds in seconds_for(lambda: mx.eval(attend()), plan.repeats)]
+    runs = [{"gigabytes_per_second": read / each / 1e9, "layer_ms": 1000 * each} for each in times]
     result = Result(workload="attention", repeats=len(runs), figures=spreads(runs))
     return result, "fused" if kernels else "plain"
 
 
 def attention_chain(
-    config: dict, sequences: int, context: int, kernels: Kernels | None
-) -> tuple[Callable[[int], mx.array], int]:
-    """A function that makes so many passes over the layers, and the bytes that one pass reads.
+    config: dict,
+    sequences: int,
+    context: int,
+    kernels: Kernels | None,
+    *,
+    rows: int = 1,
+    kv_bits: int = 16,
+    shares_keys: bool = False,
+) -> tuple[Callable[[], mx.array], int]:
+    """A function that attends CALLS times, and the bytes of keys and values that each call reads.
 
-    Each layer's output is the next one's queries, so no two overlap. Pages lie in random order.
+    Each call's output is the next one's queries, so no two overlap. Pages lie in random order.
     """
     queries = config["num_attention_heads"]
     kv = config.get("num_key_value_heads", queries)
     size = config.get("head_dim") or config["hidden_size"] // queries
-    layout = Layout([PagedRows((2, kv, size), "bfloat16")] * _LAYERS)
+    declared = PagedRows((2, kv, size), "bfloat16")
+    [alone] = Layout([declared], kv_bits).groups
+    read = sequences * context * alone.page_bytes // alone.page_tokens
+    count = min(CALLS, -(-_POOLS_BYTES // read))
+    layout = Layout([declared] * count, kv_bits)
     [group], pools = layout.groups, Pools(layout)
     each = -(-context // group.page_tokens)
     pages = random.Random(0).sample(range(sequences * each), sequences * each)
-    pieces = [
-        Piece(start=context - 1, tokens=[0], tables=(array("i", pages[n::sequences]).tobytes(),))
-        for n in range(sequences)
-    ]
+    page_tables = [array("i", pages[n::sequences]).tobytes() for n in range(sequences)]
+    pieces = [Piece(start=context - rows, tokens=[0] * rows, tables=(t,)) for t in page_tables]
     mx.random.seed(0)
+    shape = len(pages), *group.page_shape
     for state in pools.arrays:
-        pools.arrays[state] = mx.random.normal((len(pages), *group.page_shape), mx.bfloat16)
+        # Bytes of 60 are fair codes, and in pairs a fair scale.
+        coded = mx.full(shape, 60, mx.int8)
+        pools.arrays[state] = coded if group.coding else mx.random.normal(shape, mx.bfloat16)
         mx.eval(pools.arrays[state])
-    first = mx.random.normal((sequences, queries * size), mx.bfloat16)
-    tables = build_tables(pieces, layout, sequences)
+    first = mx.random.normal((sequences * rows, queries * size), mx.bfloat16)
+    tables = build_tables(pieces, layout, sequences * rows, shares_keys=shares_keys)
     common = {"queries": queries, "kv": kv, "size": size, "scale": size**-0.5}
-    layers = [Heads(state=n, rope=None, projections=0, **common) for n in range(_LAYERS)]
+    layers = [Heads(state=n % count, rope=None, projections=0, **common) for n in range(CALLS)]
 
-    def attend(passes: int) -> mx.array:
+    def attend() -> mx.array:
         ops = (
             FusedOps(kernels, layout, pools.arrays, tables) if kernels else PlainOps(pieces, pools)
         )
         x = first
-        for heads in layers * passes:
+        for heads in layers:
             x = ops.attend(x, heads)
         return x
 
-    return attend, sequences * context * group.page_bytes // group.page_tokens
+    return attend, read

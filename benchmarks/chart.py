@@ -11,7 +11,7 @@ from treadle.daemon.bench.trial import Size
 from treadle.daemon.errors import UserError
 
 _COLOURS = {OURS: "#0b72b9", MLX_LM: "#9aa4af", LLAMA_CPP: "#e0a030"}
-_WIDTH, _MARGIN, _BARS_START, _LONGEST_BAR, _BAR_HEIGHT = 800, 20, 250, 340, 17
+_WIDTH, _MARGIN, _BARS_START, _LONGEST_BAR, _BAR_HEIGHT = 830, 20, 250, 340, 17
 
 
 def chart(records: Records) -> str:
@@ -64,7 +64,7 @@ def _group(group: dict[str, Record], y: int) -> list[str]:
         if spread:
             end, label = _BARS_START + spread.high * unit + 6, f"{server} {number(spread.median)}"
             if server != OURS:
-                label += f" (our lead: {lead(ours, group[server], figure):.2f}x)"
+                label += f" (ratio {lead(ours, group[server], figure):.2f}x)"
             parts += (
                 f'<rect x="{_BARS_START}" y="{y}" width="{spread.median * unit:.1f}" '
                 f'height="{_BAR_HEIGHT - 3}" fill="{_COLOURS[server]}"/>',

@@ -3,7 +3,6 @@
 import http.client
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -76,9 +75,7 @@ def serving(
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("a") as log:
         env = os.environ | {"TREADLE_HOME": folder, "TREADLE_DRAIN_SECONDS": "0"} | (env or {})
-        process = subprocess.Popen(
-            [*command, "--port", str(port)], env=env, stdout=log, stderr=log, process_group=0
-        )
+        process = subprocess.Popen([*command, "--port", str(port)], env=env, stdout=log, stderr=log)
         server = Server(port, Path(env["TREADLE_HOME"]), process, Path(log.name))
         try:
             deadline = time.monotonic() + start_seconds
@@ -106,5 +103,5 @@ def _stop(process: subprocess.Popen) -> None:
     try:
         process.wait(_STOP_SECONDS)
     except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
         process.wait()

@@ -30,7 +30,6 @@ from treadle.daemon.bench import workloads
 from treadle.daemon.bench.endpoint import ServerError
 from treadle.daemon.bench.measure import Plan, Result, connect, measure
 from treadle.daemon.bench.trial import Client, Size
-from treadle.daemon.commands.output import note
 from treadle.daemon.errors import UserError
 
 WORKLOADS = workloads.WORKLOADS | {"chats": CHATS}
@@ -40,6 +39,10 @@ _SHORTEST_TRY_SECONDS = 10
 
 class OutOfTimeError(Exception):
     pass
+
+
+def note(text: str) -> None:
+    print(f"{datetime.now():%T} {text}", file=sys.stderr)
 
 
 def prepare(model: str, shapes_folder: Path) -> tuple[Path, bool]:
@@ -101,7 +104,7 @@ class Session:
         with serving(*command, env=self.server.env, start_seconds=seconds) as server:
             plan = replace(self.plan, timeout=self._allow(_START_SECONDS))
             client = trio.run(connect, server.endpoint, plan)
-            operations = server.status()["operations"] if self.server.name == OURS else None
+            operations = self._status(server).get("operations")
             for earlier, name in enumerate(list(pending)):
                 result = self._measure(server, client, name)
                 if earlier and "out of memory" in (result.error or ""):
@@ -113,11 +116,17 @@ class Session:
 
     def _measure(self, server: Server, client: Client, name: str) -> Result:
         plan, seen = replace(self.plan, timeout=self._allow(self.plan.timeout)), len(server.log)
+        worker = self._status(server).get("worker_pid")
         result = trio.run(measure, client, name, WORKLOADS[name], plan)
+        if not result.error and self._status(server).get("worker_pid") != worker:
+            result.doubts.append("its worker died and was replaced")  # Which no client can see.
         if result.error and (cause := cause_of_failure(server, server.log[seen:])):
             print(server.log[seen:][-2000:], file=sys.stderr)
             return replace(result, error=f"{cause}: {result.error}")
         return result
+
+    def _status(self, server: Server) -> dict:
+        return server.status() if self.server.name == OURS else {}
 
     def _allow(self, seconds: float) -> float:
         if (left := self.deadline - time.monotonic()) < _SHORTEST_TRY_SECONDS:
@@ -229,7 +238,7 @@ def main() -> None:
         if not options.report:
             run(options)
     except* (OutOfTimeError, KeyboardInterrupt):
-        note("stopped early; the same command goes on from here")
+        note("stopped early; the rows that have no result are left for the next call")
     merged = records.load(options.results)
     print(report(merged))
     if options.chart:

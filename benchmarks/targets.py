@@ -180,7 +180,7 @@ def _section(setting: Setting, rows: Rows) -> Iterator[str]:
             wording, got, is_met = target.judge(workload, rows)
             verdict = "no figure" if got is None else "met" if is_met else "MISSED"
             verdicts.append([workload, wording, got, verdict])
-    beside = [heading for peer in peers for heading in (peer, "our lead")]
+    beside = [heading for peer in peers for heading in (peer, "ratio")]
     yield table(["workload", "figure", OURS, *beside, "of the limit"], figures, if_empty="")
     if verdicts:
         yield "\n" + table(["workload", "target", "figure", "verdict"], verdicts, if_empty="")
