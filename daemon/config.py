@@ -14,7 +14,7 @@ import msgspec
 import tomlkit
 
 from .errors import UserError
-from .settings import ModelSettings, Settings, Size, is_loopback, normal_name
+from .settings import ModelSettings, Name, Settings, Size, is_loopback, normal_name
 from .sizes import parse_size
 
 Table = dict[str, Any]
@@ -88,6 +88,8 @@ class Config:
             table = tomllib.loads(text)
         except tomllib.TOMLDecodeError as error:
             raise UserError(f"{self.path}: {error}{_syntax_hint(text, error)}") from None
+        except (RecursionError, ValueError):
+            raise UserError(f"{self.path}: a value is nested too deeply or is too long") from None
         settings = Settings(**_checked_table(table, _TYPES, f"{self.path}: ") | self._overrides)
         _unify_spellings(settings, f"{self.path}: ")
         return settings
@@ -105,6 +107,10 @@ def _unify_spellings(settings: Settings, where: str) -> None:
     settings.models, settings.model = [ids[name] for name in settings.models], tables
     others = {name: model for name, model in ids.items() if name != model}
     settings.aliases = others | {alias: ids[name] for alias, name in settings.aliases.items()}
+
+
+def _shown(key: str) -> str:
+    return key if key.isprintable() else repr(key)
 
 
 def _suggestion(word: str, choices: Iterable[str]) -> str:
@@ -136,7 +142,7 @@ def _checked_table(table: object, types: Table, where: str) -> Table:
             hint = _suggestion(key, types) or f"; the keys here are {', '.join(types)}"
             if key in _TYPES:
                 hint = "; move it above the first [table]"
-            raise UserError(f"{where}{key} is not a setting{hint}")
+            raise UserError(f"{where}{_shown(key)} is not a setting{hint}")
         checked[key] = _checked(key, value, types[key], where + key)
     return checked
 
@@ -150,9 +156,10 @@ def _as_table(value: object, label: str) -> Table:
 def _checked(key: str, value: object, kind: Any, label: str) -> Any:
     """`label` is how the person spelt `key`: as a flag, a variable or a place in the file."""
     if key == "model":
+        tables = _checked("", _as_table(value, label), dict[Name, Any], label)
         return {
-            name: ModelSettings(**_checked_table(own, _MODEL_TYPES, f'{label}."{name}".'))
-            for name, own in _as_table(value, label).items()
+            name: ModelSettings(**_checked_table(own, _MODEL_TYPES, f'{label}."{_shown(name)}".'))
+            for name, own in tables.items()
         }
     try:
         if isinstance(value, str):
@@ -160,6 +167,7 @@ def _checked(key: str, value: object, kind: Any, label: str) -> Any:
         return msgspec.convert(value, kind, strict=False)
     except ValueError as error:
         complaint = str(error).replace("`", "").replace(" | null", "")
+        complaint = re.sub("matching regex '.*'", "in UTF-8, with no control character", complaint)
         if key == "log_level":
             complaint += _suggestion(str(value), _LOG_LEVELS) or f"; use {', '.join(_LOG_LEVELS)}"
         raise UserError(f"{label}: {complaint}") from None

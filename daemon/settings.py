@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-Size = Annotated[int, Meta(gt=0, title="size")]
+Size = Annotated[int, Meta(gt=0, le=2**60, title="size")]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Interval = Annotated[float, Meta(ge=0.01, le=1e9)]
-Name = Annotated[str, Meta(min_length=1)]
+Name = Annotated[str, Meta(min_length=1, pattern=r"\A[^\x00-\x1f\ud800-\udfff]*\Z")]
 DraftDepth = Annotated[int, Meta(ge=0, le=7)]
 KvBits = Literal[8, 16]
 
