@@ -11,7 +11,7 @@ CREATE := $(PYTHON) -m venv
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 endif
 
-.PHONY: run test lint test-install
+.PHONY: run test lint test-install test-soak
 
 run: export TREADLE_QUICKSTART_MODEL := $(MODEL)
 run: $(VENV)/.product
@@ -29,6 +29,10 @@ lint: $(VENV)/.tools
 # Serves a model from the built wheel and from a git URL, outside the checkout.
 test-install: $(VENV)/.tools
 	$(BIN)/pytest --quiet tests/installs.py
+
+# A minute of many clients and many faults.
+test-soak: $(VENV)/.tools
+	$(BIN)/python benchmarks/soak --minutes 1
 
 $(BIN)/python:
 	$(CREATE) $(VENV)

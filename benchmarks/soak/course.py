@@ -81,9 +81,11 @@ def _strain(
     async def run(phase: Phase) -> None:
         until = trio.current_time() + phase.share * seconds
         async with trio.open_nursery() as nursery:
-            for _ in range(clients):
-                own = random.Random(chance.random())
-                nursery.start_soon(keep_asking, daemon.port, cases, until, own, ledger)
+            for number in range(clients):
+                # Otherwise they would all end up waiting for the slowest model.
+                own = [case for case in cases if case.model is MODELS[number % len(MODELS)]]
+                luck = random.Random(chance.random())
+                nursery.start_soon(keep_asking, daemon.port, own, until, luck, ledger)
             nursery.start_soon(faults.repeat, faults.mild, 2, until)
             if phase.ends_workers:
                 nursery.start_soon(faults.repeat, faults.fatal, min(20, seconds / 15), until)
