@@ -3,7 +3,8 @@
 from importlib import import_module
 from pathlib import Path
 
-from .checkpoint.folder import CheckpointError, Json, read_json, text_settings
+from .checkpoint.folder import WIDE_SCALES, CheckpointError, Json, read_json, text_settings
+from .checkpoint.sizes import check_sizes
 from .checkpoint.weights import Weights, read_tensors
 from .families import module_for
 from .model import Model
@@ -25,9 +26,12 @@ def build_model(config: Json, weights: Weights) -> Model:
     family, settings = import_module(module_for(config)), text_settings(config)
     if module_for(settings) != family.__name__:
         raise CheckpointError(f"{config['model_type']} cannot wrap {settings['model_type']}")
+    check_sizes(settings)
     weights.skip(_OTHER_SENSES)
     weights.rename(r"^model\.language_model\.", "model.")
     weights.rename(r"^language_model\.", "")
+    if config.get(WIDE_SCALES):
+        weights.avoid_float32()
     model: Model = family.build(settings, weights)
     weights.finish()
     return model

@@ -11,23 +11,33 @@ from safetensors import SafetensorError, safe_open
 T = TypeVar("T")
 Json = dict[str, Any]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+# In a config: floats are stored in float32 only to be exact, and may run in bfloat16.
+WIDE_SCALES = "wide_scales"
 SHARD_INDEX = "model.safetensors.index.json"
+_LONGEST_REASON = 900
 GGUF_LINK = "gguf-part-{}"  # In the folder that stands for a GGUF file.
 
 
 class CheckpointError(Exception):
     """The checkpoint cannot be served. The message is one line that says why."""
 
+    def __init__(self, reason: object) -> None:
+        # Reasons quote the checkpoint, and a damaged one may hold anything.
+        text, half = str(reason), _LONGEST_REASON // 2
+        text = text if len(text) <= _LONGEST_REASON else f"{text[:half]} ... {text[-half:]}"
+        super().__init__("".join(c if c.isprintable() else " " for c in text))
+
 
 def read_json(path: Path, *, required: bool = True) -> Json:
     try:
         # The standard parser, since transformers writes Infinity and NaN.
         value = json.loads(path.read_text(encoding="utf-8-sig"))
+        json.dumps(value, ensure_ascii=False).encode()  # It also lets half a character through.
     except FileNotFoundError:
         if required:
             raise CheckpointError(f"{path.parent} has no {path.name}") from None
         return {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"cannot read {path}: {error}") from None
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} does not hold a JSON object")

@@ -92,6 +92,11 @@ class Weights:
         if self.dtype == mx.float16:
             self.dtype = mx.bfloat16
 
+    def avoid_float32(self) -> None:
+        """Call it before any tensor is taken."""
+        if self.dtype == mx.float32 and not self._through_numpy:
+            self.dtype = mx.bfloat16
+
     def convert(self, name: str, change: Callable[[mx.array], mx.array]) -> None:
         tensor = self._take(name)
         try:
