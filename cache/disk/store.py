@@ -18,7 +18,7 @@ from .folder import Folder, mark_used
 from .format import BadFileError, PageBytes, PageFormat
 from .news import Level, Notice, Totals
 
-_READERS = 8  # Checksums and copies, not the disk, bound a single reader.
+READERS = 8  # Checksums and copies, not the disk, bound a single reader.
 _T = TypeVar("_T")
 
 
@@ -53,7 +53,7 @@ class Store:
         self._chores: deque[_Chore] = deque()
         self._write_trouble: str | None = None
         self._writer = ThreadPoolExecutor(1, "disk-writer")
-        self._readers = ThreadPoolExecutor(_READERS, "disk-reader")
+        self._readers = ThreadPoolExecutor(READERS, "disk-reader")
 
     @property
     def is_writing(self) -> bool:
