@@ -1,11 +1,10 @@
 """Joins the disk tier to an engine."""
 
 from collections.abc import Callable, Sequence
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from ..cache.disk.folder import Folder
+from ..cache.disk.folder import Folder, key_of
 from ..cache.disk.format import VERSION, PageBytes
 from ..cache.disk.store import Store
 from ..cache.pools import Pools
@@ -39,7 +38,7 @@ def open_gate(
     )
     for group in range(len(cache.layout.groups)):  # A GPU compiles each copy on first use.
         storage.copy_in(group, [0], storage.copy_out(group, [0]))
-    key = sha256(f"{VERSION} {numerics} {identity}".encode()).hexdigest()[:32]
+    key = key_of(f"{VERSION} {numerics} {identity}")
     folder = Folder(Path(order.folder), key, order.model, order.most_bytes, order.free_floor)
     store = Store(folder, cache.layout, wake)
     store.open()

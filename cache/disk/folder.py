@@ -11,14 +11,17 @@
 import errno
 import fcntl
 import os
+import re
 import shutil
 import time
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 
 _LABEL, _LEDGER, _PARTIAL = "model", "ledger", "partial"
+_KEY = re.compile("[0-9a-f]{32}")
 _BLOCK_BYTES = 4096
 _SUBFOLDER_BYTES = 2 * _BLOCK_BYTES  # Itself and its label.
 _SWEEP_SHARE = 1 / 16  # A sweep frees this much of the cap beyond its need, so that it is rare.
@@ -132,6 +135,11 @@ class Folder:
             os.close(descriptor)
 
 
+def key_of(owner: str) -> str:
+    """The name of the subfolder for pages that depend on everything in `owner`."""
+    return sha256(owner.encode()).hexdigest()[:32]
+
+
 def mark_used(paths: Sequence[Path]) -> list[Path]:
     """Each will be evicted before those ahead of it. Returns those that are gone already."""
     now, gone = time.time_ns(), list[Path]()
@@ -165,7 +173,9 @@ def clear(root: Path, model: str | None = None) -> list[Holding]:
 
 
 def _subfolders(root: Path) -> list[Path]:
-    return [Path(entry) for entry in _entries(root) if entry.is_dir(follow_symlinks=False)]
+    """Only ours, since the root may be a link to a folder that holds other things too."""
+    named = (entry for entry in _entries(root) if _KEY.fullmatch(entry.name))
+    return [Path(entry) for entry in named if entry.is_dir(follow_symlinks=False)]
 
 
 def _files_in(subfolder: Path) -> Iterable[_File]:

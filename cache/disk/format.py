@@ -1,7 +1,7 @@
 """A file of pages, all of one group: a safetensors file with the one tensor `pages`.
 
 It is read with plain reads, since a mapped file that shrinks would kill the process. Nothing in
-it is trusted: the header must be, byte for byte, the one that its names and checksums lead to.
+it is trusted: the header must be, byte for byte, the one that its names and checksum lead to.
 """
 
 import json
@@ -37,7 +37,7 @@ class BadFileError(Exception):
 class _Metadata(msgspec.Struct):
     version: str
     names: str = ""
-    checksums: str = ""
+    checksum: str = ""
 
 
 class _Header(msgspec.Struct):
@@ -57,45 +57,41 @@ class PageFormat:
 
     def encode(self, names: Sequence[bytes], pages: PageBytes) -> list[bytes | memoryview]:
         """The file's parts, in order."""
-        checksums = [self._checksum(*each) for each in zip(names, pages, strict=True)]
-        return [self._header(names, checksums), pages.reshape(-1).data]
+        return [self._header(names, self._checksum(names, pages)), pages.reshape(-1).data]
 
     def names_in(self, path: Path) -> list[bytes]:
         with _open(path) as file:
             return self._read_header(file)[0]
 
     def read(self, path: Path, wanted: Sequence[bytes]) -> PageBytes:
-        """These pages, each known to be as it was written."""
-        pages = np.empty((len(wanted), self._group.page_bytes), np.uint8)
+        """These pages, known to be as they were written."""
+        # One read and one checksum: after each call, this thread must wait for Python's lock.
         with _open(path) as file:
-            names, checksums = self._read_header(file)
-            start, slots = file.tell(), {name: slot for slot, name in enumerate(names)}
-            for name, page in zip(wanted, pages, strict=True):
-                if (slot := slots.get(name)) is None:
-                    raise BadFileError("it no longer has the pages that it had")
-                file.seek(start + slot * len(page))
-                is_whole = file.readinto(page.data) == len(page)
-                if not is_whole or self._checksum(name, page) != checksums[slot]:
-                    raise BadFileError(f"page {slot} fails its checksum")
-        return pages
+            names, checksum = self._read_header(file)
+            pages = np.empty((len(names), self._group.page_bytes), np.uint8)
+            is_whole = file.readinto(pages.reshape(-1).data) == pages.nbytes
+        if not is_whole or self._checksum(names, pages) != checksum:
+            raise BadFileError("it fails its checksum")
+        slots = {name: slot for slot, name in enumerate(names)}
+        if not slots.keys() >= set(wanted):
+            raise BadFileError("it no longer has the pages that it had")
+        return pages if names == wanted else pages[[slots[name] for name in wanted]]
 
-    def _checksum(self, name: bytes, page: PageBytes) -> int:
-        """It covers whose page this is, so that sound bytes in the wrong place fail too."""
-        return zlib.crc32(page.data, zlib.crc32(f"{self._key} {self._number} ".encode() + name))
+    def _checksum(self, names: Sequence[bytes], pages: PageBytes) -> str:
+        """It covers whose pages these are, so that sound bytes in the wrong place fail too."""
+        owner = f"{self._key} {self._number} ".encode() + b"".join(names)
+        return f"{zlib.crc32(pages.reshape(-1).data, zlib.crc32(owner)):08x}"
 
-    def _header(self, names: Sequence[bytes], checksums: Sequence[int]) -> bytes:
+    def _header(self, names: Sequence[bytes], checksum: str) -> bytes:
         group = self._group
-        listed = {
-            "names": " ".join(name.hex() for name in names),
-            "checksums": " ".join(f"{checksum:08x}" for checksum in checksums),
-        }
         metadata = {
             "format": "treadle pages",
             "version": str(VERSION),
             "key": self._key,
             "group": str(self._number),
-            **listed,
-            "list_checksum": f"{zlib.crc32(' '.join(listed.values()).encode()):08x}",
+            "names": " ".join(name.hex() for name in names),
+            "names_checksum": f"{zlib.crc32(b''.join(names)):08x}",
+            "checksum": checksum,
         }
         word = group.state.dtype.rstrip("0123456789")
         tensor = {
@@ -107,7 +103,7 @@ class PageFormat:
         text += " " * (-len(text) % _LENGTH.size)
         return _LENGTH.pack(len(text)) + text.encode()
 
-    def _read_header(self, file: BufferedReader) -> tuple[list[bytes], list[int]]:
+    def _read_header(self, file: BufferedReader) -> tuple[list[bytes], str]:
         start = file.read(_LENGTH.size)
         if len(start) < _LENGTH.size:
             raise BadFileError("it is truncated")
@@ -117,15 +113,14 @@ class PageFormat:
             if metadata.version != str(VERSION):
                 raise BadFileError(f"its format is version {metadata.version:.20}, not {VERSION}")
             names = [bytes.fromhex(name) for name in metadata.names.split()]
-            checksums = [int(checksum, 16) for checksum in metadata.checksums.split()]
         except (msgspec.DecodeError, ValueError, RecursionError):
             raise BadFileError("its header is damaged") from None
-        if len(names) != len(checksums) or start + text != self._header(names, checksums):
+        if start + text != self._header(names, metadata.checksum):
             raise BadFileError("its header is damaged, or is another model's")
         size = file.tell() + len(names) * self._group.page_bytes
         if (found := os.fstat(file.fileno()).st_size) != size:
             raise BadFileError(f"it has {found:,} bytes and should have {size:,}")
-        return names, checksums
+        return names, metadata.checksum
 
 
 def _open(path: Path) -> BufferedReader:

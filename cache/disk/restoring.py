@@ -129,7 +129,7 @@ class Restorer:
         """The restore with the least left goes first."""
         groups, shelves = self._cache.layout.groups, self._cache.pages.shelves
         room = _MOST_BYTES_UNDER_WAY - sum(
-            len(read.names) * groups[file.group].page_bytes for file, read in self._reads.items()
+            len(file.names) * groups[file.group].page_bytes for file in self._reads
         )
         for restore in sorted(self._active, key=lambda each: len(each.unread)):
             # A file that is being read for another restore will most likely serve this one too.
@@ -138,7 +138,7 @@ class Restorer:
                 if names := [name for name in names if name not in shelves[file.group].page_named]:
                     self._reads[file] = _Read(restore, names, self._store.read(file, names))
                     restore.reads_under_way += 1
-                    room -= len(names) * groups[file.group].page_bytes
+                    room -= len(file.names) * groups[file.group].page_bytes
             if not restore.unread and not restore.reads_under_way:
                 self._finish(restore)
 

@@ -61,11 +61,13 @@ class Store:
 
     def open(self) -> None:
         """Learn what earlier workers have left. It blocks, so it is part of loading."""
+        paths: list[Path] = []
         try:
             paths = self.folder.open()
         except OSError as error:
             self._note_write_trouble(error)
-            paths = list(self.folder.path.glob("*"))
+            with suppress(OSError):  # What is there may still be read.
+                paths = list(self.folder.path.iterdir())
         for path in paths:
             for number, form in enumerate(self.formats):
                 if path.name.endswith(form.suffix):

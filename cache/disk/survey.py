@@ -45,6 +45,8 @@ class Survey:
         places = [shelf.group.pages_to_resume(start).start for shelf in self.checkpointed]
         gaps = [place - 1 for place in places]
         for boundary in range(start + alignment, end + 1, alignment):
+            if not self._exists(self.checkpointed[0], chain.digest(boundary)):
+                continue  # As nearly all do.
             is_whole = True
             for n, shelf in enumerate(self.checkpointed):
                 needed, size = shelf.group.pages_to_resume(boundary), shelf.group.page_tokens

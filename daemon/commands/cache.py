@@ -32,10 +32,7 @@ def describe(as_json: AsJson = False) -> None:
     try:
         answer = client.get("/cache")
     except NoDaemonError as absence:
-        from ..config import Config
-
         note(absence)
-        paths = find_paths()
         answer: Json = {
             "models": [],
             "disk": describe_disk(paths, Config(paths.config, {}).settings),
@@ -65,7 +62,7 @@ def clear(
         answer = client.call("POST", "/cache/clear", {"model": model})
     except NoDaemonError as absence:
         note(absence)
-        answer = clear_disk(find_paths(), model)
+        answer = clear_disk(find_paths(), model and _settings().aliases.get(model, model))
     names, freed = printable(", ".join(answer["cleared"])), size(answer["freed_bytes"])
     show(answer, as_json, f"Cleared: {names or 'nothing'}. That frees {freed} on disk.")
 

@@ -12,14 +12,14 @@ import pytest
 
 from support.daemons import eventually
 from treadle.cache.disk import folder
-from treadle.cache.disk.folder import Folder, clear, holdings, mark_used
+from treadle.cache.disk.folder import Folder, clear, holdings, key_of, mark_used
 
 SIZE = 40 * 1024
 CAP = 12 * SIZE
 WRITER = f"""
 import itertools, pathlib, sys
-from treadle.cache.disk.folder import Folder
-folder = Folder(pathlib.Path(sys.argv[1]), sys.argv[2], sys.argv[2], {CAP}, 0)
+from treadle.cache.disk.folder import Folder, key_of
+folder = Folder(pathlib.Path(sys.argv[1]), key_of(sys.argv[2]), sys.argv[2], {CAP}, 0)
 for number in itertools.islice(itertools.count(), int(sys.argv[3]) or None):
     folder.add(f"{{number}}.page", [bytes({SIZE})])
 """
@@ -40,7 +40,7 @@ def stems(root):
 
 
 def test_the_least_recently_used_go_first_whoever_wrote_them(tmp_path):
-    first, second = (Folder(tmp_path, key, key, CAP, 0) for key in "ab")
+    first, second = (Folder(tmp_path, key_of(key), key, CAP, 0) for key in "ab")
     fill(first, "abcdefgh")
     mark_used([first.path / f"{name}.page" for name in "abcd"])
     fill(second, "stuvwxyz")
@@ -50,20 +50,20 @@ def test_the_least_recently_used_go_first_whoever_wrote_them(tmp_path):
 
 
 def test_a_start_holds_earlier_runs_to_a_lower_cap_and_clears_their_leftovers(tmp_path):
-    fill(Folder(tmp_path, "old", "a", CAP, 0), "abc")
-    fill(Folder(tmp_path, "new", "a", CAP, 0), "defgh")
+    fill(Folder(tmp_path, key_of("old"), "a", CAP, 0), "abc")
+    fill(Folder(tmp_path, key_of("new"), "a", CAP, 0), "defgh")
     (tmp_path / "partial").write_bytes(bytes(SIZE))
     (tmp_path / "ledger").write_bytes(b"\xff")
-    assert Folder(tmp_path, "other", "b", 4 * SIZE, 0).open() == []
+    assert Folder(tmp_path, key_of("other"), "b", 4 * SIZE, 0).open() == []
     assert stems(tmp_path) == set("fgh")
-    assert {path.name for path in tmp_path.iterdir()} == {"new", "ledger"}
+    assert {path.name for path in tmp_path.iterdir()} == {key_of("new"), "ledger"}
 
 
 def test_the_floor_on_free_space_holds(tmp_path, monkeypatch):
     disk = SimpleNamespace(size=20 * SIZE)
     usage = lambda _: SimpleNamespace(free=disk.size - taken(tmp_path))  # noqa: E731
     monkeypatch.setattr(shutil, "disk_usage", usage)
-    one = Folder(tmp_path, "key", "a", CAP, 15 * SIZE)
+    one = Folder(tmp_path, key_of("key"), "a", CAP, 15 * SIZE)
     fill(one, "abcdefgh")
     assert 3 * SIZE < taken(tmp_path) <= 5 * SIZE
     disk.size = 10 * SIZE
@@ -73,7 +73,7 @@ def test_the_floor_on_free_space_holds(tmp_path, monkeypatch):
 
 
 def test_a_file_beyond_the_cap_evicts_nothing(tmp_path):
-    one = Folder(tmp_path, "key", "a", CAP, 0)
+    one = Folder(tmp_path, key_of("key"), "a", CAP, 0)
     fill(one, "ab")
     with pytest.raises(OSError, match="disk_cache_size leaves no room"):
         one.add("large", [bytes(CAP)])
@@ -86,7 +86,7 @@ def test_workers_share_the_cap_and_a_killed_one_leaves_only_whole_files(tmp_path
 
     endless, finite = start("a", 0), start("b", 40)
     try:
-        eventually(lambda: any(int(path.stem) > 40 for path in tmp_path.glob("a/*.page")))
+        eventually(lambda: any(int(path.stem) > 40 for path in tmp_path.glob(f"{key_of('a')}/*.page")))
     finally:
         endless.kill()
         endless.wait()
@@ -100,18 +100,18 @@ def test_a_frozen_writer_fails_others_writes_but_does_not_hang_them(tmp_path, mo
     descriptor = os.open(tmp_path, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
     with pytest.raises(OSError, match="keeps the folder locked"):
-        fill(Folder(tmp_path, "key", "a", CAP, 0), "a")
+        fill(Folder(tmp_path, key_of("key"), "a", CAP, 0), "a")
     os.close(descriptor)
 
 
 def test_only_the_user_can_read_it(tmp_path):
-    fill(Folder(tmp_path / "cache" / "pages", "key", "a", CAP, 0), "a")
+    fill(Folder(tmp_path / "cache" / "pages", key_of("key"), "a", CAP, 0), "a")
     modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in tmp_path.rglob("*")}
     assert modes == {(True, 0o700), (False, 0o600)}
 
 
 def test_a_model_is_cleared_under_all_of_its_keys_and_can_go_on(tmp_path):
-    folders = [Folder(tmp_path, key, model, CAP, 0) for key, model in ("1a", "2a", "3b")]
+    folders = [Folder(tmp_path, key_of(key), model, CAP, 0) for key, model in ("1a", "2a", "3b")]
     for one, name in zip(folders, "xyz", strict=True):
         fill(one, name)
     assert [(e.model, e.files, e.bytes) for e in clear(tmp_path, "a")] == [("a", 2, 2 * SIZE)]
@@ -119,3 +119,11 @@ def test_a_model_is_cleared_under_all_of_its_keys_and_can_go_on(tmp_path):
     shutil.rmtree(tmp_path)
     fill(folders[0], "x")
     assert [each.model for each in holdings(tmp_path)] == ["a"]
+
+
+def test_what_is_not_ours_is_left_alone(tmp_path):
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos" / "mine.page").write_bytes(bytes(2 * CAP))
+    fill(Folder(tmp_path, key_of("key"), "a", CAP, 0), "a")
+    clear(tmp_path)
+    assert stems(tmp_path) == {"mine"}

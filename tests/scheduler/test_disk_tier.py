@@ -83,7 +83,7 @@ def test_a_chat_writes_each_page_once_and_in_proportion_to_its_length(tmp_path, 
         chat += true_reply(chat, 10)
         written.append(before + rig.totals.written_bytes - sum(written))
     assert len(set(written[1:])) == 1
-    forms = [PageFormat(layout, *each) for each in enumerate(Layout(LAYOUTS[layout]).groups)]
+    forms = [PageFormat(folder.key_of(layout), *each) for each in enumerate(Layout(LAYOUTS[layout]).groups)]
     pages = [
         (form, name)
         for form in forms
@@ -206,7 +206,7 @@ def test_a_full_disk_is_logged_once_and_made_up_for_later(tmp_path, monkeypatch)
         patch.setattr(folder, "_write", write_half)
         hit(rig, prompt)
     assert rig.reasons("disk cache cannot write") == ["No space left on device"]
-    assert {path.name for path in tmp_path.rglob("*")} == {"full", "model", "ledger"}
+    assert {path.name for path in tmp_path.rglob("*")} == {folder.key_of("full"), "model", "ledger"}
     hit(rig, prompt)
     assert hit(simulated_rig(tmp_path), prompt) == 288
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from support.simulation import simulated_engine
 from treadle.cache.audit import audit
-from treadle.cache.disk.folder import Folder
+from treadle.cache.disk.folder import Folder, key_of
 from treadle.cache.disk.store import Store
 from treadle.models.plan import Plan
 from treadle.scheduler.disk import open_gate
@@ -102,7 +102,7 @@ def simulated_rig(root, layout="full", *, most_bytes=2**30, free_floor=0, **opti
     cache = engine.scheduler.cache
 
     def gate_for(wake):
-        store = Store(Folder(root, layout, "sim", most_bytes, free_floor), cache.layout, wake)
+        store = Store(Folder(root, key_of(layout), "sim", most_bytes, free_floor), cache.layout, wake)
         store.open()
         storage = SimulatedStorage(device, cache, _tickets)
         return DiskGate(engine.scheduler, "simulated", store, storage)
