@@ -32,11 +32,12 @@ def describe(as_json: AsJson = False) -> None:
     try:
         answer = client.get("/cache")
     except NoDaemonError as absence:
+        from ..config import Config
+
         note(absence)
-        answer: Json = {
-            "models": [],
-            "disk": describe_disk(paths, Config(paths.config, {}).settings),
-        }
+        paths = find_paths()
+        disk = describe_disk(paths, Config(paths.config).settings)
+        answer: Json = {"models": [], "disk": disk}
     rows = (
         (
             model["id"],
@@ -61,8 +62,12 @@ def clear(
     try:
         answer = client.call("POST", "/cache/clear", {"model": model})
     except NoDaemonError as absence:
+        from ..config import Config
+
         note(absence)
-        answer = clear_disk(find_paths(), model and _settings().aliases.get(model, model))
+        paths = find_paths()
+        name = model and Config(paths.config).settings.aliases.get(model, model)
+        answer = clear_disk(paths, name)
     names, freed = printable(", ".join(answer["cleared"])), size(answer["freed_bytes"])
     show(answer, as_json, f"Cleared: {names or 'nothing'}. That frees {freed} on disk.")
 

@@ -86,7 +86,9 @@ def test_workers_share_the_cap_and_a_killed_one_leaves_only_whole_files(tmp_path
 
     endless, finite = start("a", 0), start("b", 40)
     try:
-        eventually(lambda: any(int(path.stem) > 40 for path in tmp_path.glob(f"{key_of('a')}/*.page")))
+        eventually(
+            lambda: any(int(path.stem) > 40 for path in tmp_path.glob(f"{key_of('a')}/*.page"))
+        )
     finally:
         endless.kill()
         endless.wait()

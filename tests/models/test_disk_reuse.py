@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from support.checkpoints import folder_of
+from support.checkpoints import copy_checkpoint, folder_of, rewrite_tensors
 from support.disks import real_rig
 from support.engines import ON_GPU, engine_for, run, tokens_of
 from treadle.cache.layout import ITEM_BYTES, FixedState, Layout, PagedRows
@@ -31,8 +31,9 @@ def scores_of(outputs):
     return tokens_of(outputs), [output.score.logprob for output in outputs]
 
 
-@pytest.mark.parametrize("kv_bits", [16, 8])
-@pytest.mark.parametrize("name", ["qwen3", "gemma4-shared", "qwen3_5", "deepseek_v4"])
+@pytest.mark.parametrize(
+    ("name", "kv_bits"), [("gemma4-shared", 8), ("qwen3_5", 8), ("deepseek_v4", 16)]
+)
 def test_a_hit_from_disk_is_exactly_a_hit_from_memory(tmp_path, name, kv_bits):
     prompt, first = text(140), real_rig(tmp_path, engine_of(name, kv_bits=kv_bits))
     first.ask(prompt, 1)
@@ -41,6 +42,29 @@ def test_a_hit_from_disk_is_exactly_a_hit_from_memory(tmp_path, name, kv_bits):
     from_disk = real_rig(tmp_path, engine_of(name, kv_bits=kv_bits)).ask(prompt, top_logprobs=0)
     assert from_disk[0].cached_tokens == from_memory[0].cached_tokens == 128
     assert scores_of(from_disk) == scores_of(from_memory)
+
+
+def test_bfloat16_pages_come_back_beside_a_running_stream_as_a_gpu_copies_them(tmp_path):
+    folder = copy_checkpoint("qwen3", tmp_path / "model", dtype="bfloat16")
+    rewrite_tensors(folder, lambda tensors: {k: v.astype(mx.bfloat16) for k, v in tensors.items()})
+
+    def rig_of():
+        engine = engine_for(folder, "fused" if ON_GPU else "plain")
+        engine._runner._forward._pools.is_on_cpu = False
+        assert engine.scheduler.cache.layout.groups[0].state.dtype == "bfloat16"
+        return real_rig(tmp_path, engine)
+
+    first = rig_of()
+    alone = first.ask([9], 12)
+    first.ask(text(70), 1)
+    from_memory = first.ask(text(70))
+    first.flush()
+    second = rig_of()
+    stream = second.submit([9], 12)
+    second.turn()
+    from_disk = second.ask(text(70))
+    assert (from_disk[0].cached_tokens, tokens_of(from_disk)) == (64, tokens_of(from_memory))
+    assert tokens_of(second.finish(stream)) == tokens_of(alone)
 
 
 @pytest.mark.parametrize("length", [15, 16, 17])

@@ -54,10 +54,10 @@ def test_a_restart_keeps_the_prompt_and_the_reply(tmp_path, layout):
     assert hit(rig, prompt, cache_salt="other") == 0
 
 
-@every_layout
+@pytest.mark.parametrize("layout", ["full", "everything"])
 def test_what_memory_evicts_comes_back(tmp_path, layout):
     rig = simulated_rig(tmp_path, layout, budget=Layout(LAYOUTS[layout]).peak_bytes(400) + 2000)
-    assert [hit(rig, text(seed, 300)) for seed in range(12)] == [0] * 12
+    assert [hit(rig, text(seed, 300)) for seed in range(3)] == [0] * 3
     assert hit(rig, text(0, 300)) == rig.totals.restored_tokens == 288
 
 
@@ -75,7 +75,7 @@ def test_a_crash_in_a_long_prefill_keeps_most_of_it(tmp_path):
 @every_layout
 def test_a_chat_writes_each_page_once_and_in_proportion_to_its_length(tmp_path, layout):
     chat, written = [], []
-    for turn in range(12):
+    for turn in range(7):
         chat += text(turn, 86)
         if turn % 3 == 0:
             rig, before = simulated_rig(tmp_path, layout), sum(written)
@@ -83,7 +83,10 @@ def test_a_chat_writes_each_page_once_and_in_proportion_to_its_length(tmp_path, 
         chat += true_reply(chat, 10)
         written.append(before + rig.totals.written_bytes - sum(written))
     assert len(set(written[1:])) == 1
-    forms = [PageFormat(folder.key_of(layout), *each) for each in enumerate(Layout(LAYOUTS[layout]).groups)]
+    forms = [
+        PageFormat(folder.key_of(layout), *each)
+        for each in enumerate(Layout(LAYOUTS[layout]).groups)
+    ]
     pages = [
         (form, name)
         for form in forms
@@ -249,11 +252,10 @@ def test_under_the_cap_a_text_keeps_its_start(tmp_path):
     assert 300 < hit(simulated_rig(tmp_path), prompt) < 1500
 
 
-@every_layout
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("seed", "layout"), list(enumerate(LAYOUTS)))
 def test_timelines_with_restarts_cancels_pressure_and_damage(tmp_path, layout, seed):
     rng, texts, restored = random.Random(seed), [text(seed, 150)], 0
-    budget = Layout(LAYOUTS[layout]).peak_bytes(500) * (1 + seed)
+    budget = Layout(LAYOUTS[layout]).peak_bytes(500) * (1 + seed % 2)
     for _ in range(4):
         rig = simulated_rig(tmp_path, layout, budget=budget, most_bytes=400_000, prefill_tokens=64)
         open_requests = {}

@@ -102,7 +102,9 @@ def simulated_rig(root, layout="full", *, most_bytes=2**30, free_floor=0, **opti
     cache = engine.scheduler.cache
 
     def gate_for(wake):
-        store = Store(Folder(root, key_of(layout), "sim", most_bytes, free_floor), cache.layout, wake)
+        store = Store(
+            Folder(root, key_of(layout), "sim", most_bytes, free_floor), cache.layout, wake
+        )
         store.open()
         storage = SimulatedStorage(device, cache, _tickets)
         return DiskGate(engine.scheduler, "simulated", store, storage)
