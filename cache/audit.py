@@ -20,7 +20,10 @@ def audit(cache: PrefixCache) -> None:
 
 def _audit_shelf(cache: PrefixCache, shelf: Shelf) -> None:
     held = Counter(
-        page for lease in cache.leases for page in lease.tables[shelf.number] if page != NO_PAGE
+        page
+        for lease in cache.leases
+        for page in (*lease.tables[shelf.number], *lease.spares.get(shelf.number, ()))
+        if page != NO_PAGE
     )
     _require(dict(held) == shelf.holders, "holder counts differ from the page tables")
     _require(
@@ -48,6 +51,9 @@ def _audit_table(lease: Lease, shelf: Shelf) -> None:
     _require(needed <= held, "a lease lacks a page that it needs")
     reserved = range(lease.committed // group.page_tokens, -(-lease.reserved // group.page_tokens))
     _require(held <= needed.union(reserved), "a lease holds a page that it does not need")
+    spares = lease.spares.get(shelf.number, [])
+    _require(len(spares) < max(1, lease.reserved - lease.committed), "a spare page has no draft")
+    _require(shelf.name_of.keys().isdisjoint(spares), "a spare page has a name")
     for place in held:
         end = (place + 1) * group.page_tokens
         name = shelf.name_of.get(table[place])

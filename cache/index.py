@@ -3,6 +3,8 @@
 - A lease holds the pages it needs to go on from `committed`, those to resume at `anchor`, and
   those reserved for steps not yet committed. `close` is its one release point.
 - `commit` is the only way that computed state advances, and only committed pages get names.
+- Drafts are computed before they are known to be right. Their rows are simply written over, but
+  fixed state cannot be, so each draft writes a spare page, which joins the table if it is kept.
 - A named page is never written again, so sharing needs no copy.
 - Pages that keep history are named as they fill. Window pages and fixed state are named only at
   checkpoints, since keeping all of them would cost more than the history does.
@@ -12,7 +14,7 @@ from array import array
 from collections.abc import Iterator
 
 from .chain import TokenChain
-from .layout import Layout
+from .layout import BLOCK_TOKENS, FixedState, Layout
 from .pages import Pages, Resize, Shelf
 
 NO_PAGE = -1
@@ -30,6 +32,17 @@ class Lease:
         self.anchor = 0  # The last boundary, if state for it exists; else 0.
         self.tables = tuple(array("i") for _ in range(groups))
         self.first_held = [0] * groups  # Each table is empty before this place.
+        self.spares: dict[int, list[int]] = {}  # By group of fixed state: a page for each draft.
+
+    def trails(self, start: int) -> dict[int, list[int]]:
+        """The pages of fixed state before the token at `start`, after it, and after each draft."""
+        return {
+            number: [
+                *(self.tables[number][at // BLOCK_TOKENS] for at in (start - 1, start)),
+                *spares,
+            ]
+            for number, spares in self.spares.items()
+        }
 
 
 class PrefixCache:
@@ -38,6 +51,7 @@ class PrefixCache:
         self.pages = Pages(layout, budget)
         self.leases: set[Lease] = set()
         self._resizes: list[Resize] = []
+        self._fixed = [on for on in self.pages.shelves if isinstance(on.group.state, FixedState)]
 
     def open(self, chain: TokenChain, checkpoints: set[int]) -> Lease:
         """Start a lease. Its owner may add boundaries to `checkpoints` at any time."""
@@ -48,6 +62,7 @@ class PrefixCache:
     def close(self, lease: Lease) -> None:
         """Release everything, leaving behind what a later request can resume from."""
         self.leases.remove(lease)
+        self._release_spares(lease)
         self._publish_checkpoint(lease, lease.anchor)
         held = [
             (place * shelf.group.page_tokens, shelf, table[place])
@@ -101,24 +116,29 @@ class PrefixCache:
         periodic = lease.committed - lease.committed % self._interval + self._interval
         return min([periodic, *(mark for mark in lease.checkpoints if mark > lease.committed)])
 
-    def reserve(self, lease: Lease, count: int) -> bool:
-        """Take the pages that one step over the next `count` tokens writes: all, or none."""
-        end = lease.reserved + count
+    def reserve(self, lease: Lease, count: int, *, drafts: bool = False) -> bool:
+        """Take the pages that one step over the next `count` tokens writes: all, or none.
+
+        Drafts follow a single token that has been reserved for the same step.
+        """
+        end, spared = lease.reserved + count, self._fixed if drafts else []
         missing = [
             [
                 place
                 for place in shelf.group.pages_written(lease.reserved, end)
-                if place >= len(table) or table[place] == NO_PAGE
+                if shelf not in spared and (place >= len(table) or table[place] == NO_PAGE)
             ]
             for shelf, table in self._tables(lease)
         ]
-        if any(missing):
-            if not self.make_room([len(places) for places in missing]):
+        if spared or any(missing):
+            pairs = zip(self.pages.shelves, missing, strict=True)
+            if not self.make_room([count if on in spared else len(places) for on, places in pairs]):
                 return False
             for (shelf, table), places in zip(self._tables(lease), missing, strict=True):
                 for place in places:
                     _extend(table, place + 1)
                     table[place] = self.pages.take(shelf)
+            lease.spares = {on.number: [self.pages.take(on) for _ in range(count)] for on in spared}
         lease.reserved = end
         return True
 
@@ -147,6 +167,22 @@ class PrefixCache:
         if end in lease.checkpoints or end % self._interval == 0:
             self._publish_checkpoint(lease, end)
         self._release_passed(lease)
+
+    def commit_drafts(self, lease: Lease, kept: int) -> None:
+        """Commit the first `kept` drafts, which the chain must hold, and give up the others."""
+        for _ in range(kept):
+            for shelf in self._fixed:
+                table, place = lease.tables[shelf.number], lease.committed // BLOCK_TOKENS
+                _extend(table, place + 1)
+                if table[place] != NO_PAGE:
+                    self.pages.release(shelf, table[place])
+                table[place] = lease.spares[shelf.number].pop(0)
+            self.commit(lease, 1)  # One by one, since any may end on a checkpoint.
+        self._release_spares(lease)
+        lease.reserved = lease.committed
+        for shelf, table in self._tables(lease):
+            while len(table) > shelf.group.pages_to_resume(lease.committed).stop:
+                self.pages.release(shelf, table.pop())
 
     def bytes_to_reach(self, lease: Lease, tokens: int) -> int:
         """How much more the lease may come to hold on its way to `tokens`."""
@@ -213,6 +249,12 @@ class PrefixCache:
                     table[place] = NO_PAGE
             lease.first_held[shelf.number] = (anchored or needed).start
 
+    def _release_spares(self, lease: Lease) -> None:
+        for number, spares in lease.spares.items():
+            for page in spares:
+                self.pages.release(self.pages.shelves[number], page)
+        lease.spares = {}
+
     def _follow(self, resizes: list[Resize]) -> None:
         self._resizes += resizes
         for resize in resizes:
@@ -220,6 +262,8 @@ class PrefixCache:
                 for lease in self.leases:
                     table = lease.tables[resize.group]
                     table[:] = array("i", (resize.moves.get(page, page) for page in table))
+                    if spares := lease.spares.get(resize.group):
+                        spares[:] = [resize.moves.get(page, page) for page in spares]
 
 
 def _name(chain: TokenChain, shelf: Shelf, place: int) -> bytes:

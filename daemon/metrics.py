@@ -27,6 +27,8 @@ _COUNTS = {
     "prompt_tokens": _counter("prompt_tokens", "Prompt tokens, cached or not."),
     "cached_tokens": _counter("cached_tokens", "Prompt tokens that came from the cache."),
     "completion_tokens": _counter("completion_tokens", "Tokens generated."),
+    "drafted_tokens": _counter("drafted_tokens", "Drafts that the model has checked."),
+    "accepted_tokens": _counter("accepted_tokens", "Generated tokens that had been drafted."),
 }
 _OBSERVATIONS = {
     "queue_seconds": _histogram("queue_seconds", "From arrival to admission."),

@@ -1,20 +1,22 @@
 """The forward pass over a step's pieces, with one set of operations or another."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import mlx.core as mx
 
+from ..cache.arrays import evaluate
 from ..cache.pages import Resize
 from ..cache.pools import Pools
 from .kernels.library import Kernels
 from .model import Model
 from .ops.fused import FusedOps
+from .ops.interface import Ops
 from .ops.plain import PlainOps
 from .ops.tables import Tables, build_tables, is_long
 from .plan import Piece
 
-_Decode = Callable[[mx.array, Tables, dict[int, mx.array]], mx.array]
+T = TypeVar("T")
 
 
 class Forward(Protocol):
@@ -25,12 +27,16 @@ class Forward(Protocol):
         """A hidden state for each token. Evaluating any of them completes the pool writes."""
         ...
 
-    def decode_rows(self, pieces: int) -> int:
-        """How many tokens `decode` takes for this many pieces, padding included."""
+    def decode_rows(self, tokens: int) -> int:
+        """How many rows `decode` and `run` take for this many tokens, padding included."""
         ...
 
     def decode(self, tokens: mx.array, pieces: Sequence[Piece]) -> mx.array:
-        """Logits for pieces of one token each, and for any padding."""
+        """Logits for every token of short pieces, and for any padding."""
+        ...
+
+    def run(self, work: Callable[..., T], pieces: Sequence[Piece], *inputs: mx.array) -> T:
+        """`work(*inputs, ops)` over short pieces. It may be compiled, so it must be pure."""
         ...
 
     def resize(self, order: Resize) -> None: ...
@@ -47,11 +53,17 @@ class PlainForward:
         mx.synchronize()  # The last step's tasks let go of the pools only after they signal.
         return self._model.hidden(tokens, self._ops(pieces, self._pools))
 
-    def decode_rows(self, pieces: int) -> int:
-        return pieces
+    def decode_rows(self, tokens: int) -> int:
+        return tokens
 
     def decode(self, tokens: mx.array, pieces: Sequence[Piece]) -> mx.array:
         return self._model.logits(self.hidden(tokens, pieces))
+
+    def run(self, work: Callable[..., T], pieces: Sequence[Piece], *inputs: mx.array) -> T:
+        mx.synchronize()
+        results = work(*inputs, self._ops(pieces, self._pools))
+        evaluate(results)  # Reads that were still pending would make the next write a copy.
+        return results
 
     def resize(self, order: Resize) -> None:
         self._pools.resize(order)
@@ -64,30 +76,41 @@ class FusedForward:
         self, model: Model, pools: Pools, kernels: Kernels, *, compiled: bool = True
     ) -> None:
         self._model, self._pools, self._kernels, self._compiled = model, pools, kernels, compiled
-        self._decode = self._new_decode()
+        self._traced: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def hidden(self, tokens: mx.array, pieces: Sequence[Piece]) -> mx.array:
         layout = self._pools.layout
-        tables = build_tables(pieces, layout, tokens.size)
+        tables = self._tables(pieces, len(tokens))
         long_pieces = [piece for piece in pieces if is_long(piece)]
         ops = FusedOps(self._kernels, layout, self._pools.arrays, tables, long_pieces)
         return self._model.hidden(tokens, ops)
 
-    def decode_rows(self, pieces: int) -> int:
-        return pieces if pieces <= 8 else -(-pieces // 8) * 8
+    def decode_rows(self, tokens: int) -> int:
+        return tokens if tokens <= 8 else -(-tokens // 8) * 8
 
     def decode(self, tokens: mx.array, pieces: Sequence[Piece]) -> mx.array:
-        tables = build_tables(pieces, self._pools.layout, tokens.size)
-        return self._decode(tokens, tables, self._pools.arrays)
+        return self.run(self._logits, pieces, tokens)
+
+    def run(self, work: Callable[..., T], pieces: Sequence[Piece], *inputs: mx.array) -> T:
+        if work not in self._traced:
+            self._traced[work] = self._trace(work)
+        return self._traced[work](inputs, self._tables(pieces, len(inputs[0])), self._pools.arrays)
 
     def resize(self, order: Resize) -> None:
-        self._decode = self._new_decode()  # Traces for the old shapes would only pile up.
+        self._traced.clear()  # Traces for the old shapes would only pile up.
         self._pools.resize(order)
 
-    def _new_decode(self) -> _Decode:
-        model, kernels, layout = self._model, self._kernels, self._pools.layout
+    def _tables(self, pieces: Sequence[Piece], rows: int) -> Tables:
+        has_drafts = any(piece.drafts for piece in pieces)
+        return build_tables(pieces, self._pools.layout, rows, shares_keys=has_drafts)
 
-        def decode(tokens: mx.array, tables: Tables, pools: dict[int, mx.array]) -> mx.array:
-            return model.logits(model.hidden(tokens, FusedOps(kernels, layout, pools, tables)))
+    def _logits(self, tokens: mx.array, ops: Ops) -> mx.array:
+        return self._model.logits(self._model.hidden(tokens, ops))
 
-        return mx.compile(decode) if self._compiled else decode
+    def _trace(self, work: Callable[..., T]) -> Callable[..., T]:
+        kernels, layout = self._kernels, self._pools.layout
+
+        def traced(inputs: Sequence[mx.array], tables: Tables, pools: dict[int, mx.array]) -> T:
+            return work(*inputs, FusedOps(kernels, layout, pools, tables))
+
+        return mx.compile(traced) if self._compiled else traced

@@ -4,7 +4,7 @@ A guide's state is a function of its grammar and of the tokens generated, so it 
 across a preemption or a worker's restart. Grammars compile on other threads, without the GIL.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
@@ -54,6 +54,20 @@ class Guide:
     def advance(self, token: int) -> None:
         if token not in self.stop_tokens and not self.error:
             self.matcher.consume_token(token)
+
+    def along(self, drafts: Sequence[int]) -> Iterator["Guide"]:
+        """This guide, and then a copy after each draft, for as long as the grammar allows them."""
+        guide = self
+        for draft in (*drafts, None):
+            if guide.error:
+                return
+            yield guide
+            if draft is None or draft in self.stop_tokens:
+                return
+            copied = Future[LLMatcher]()
+            copied.set_result(guide.matcher.deep_copy())
+            guide = Guide(copied, self.stop_tokens)
+            guide.advance(draft)
 
 
 class Grammars:

@@ -11,15 +11,18 @@ from itertools import count
 from typing import Any, cast
 
 import mlx.core as mx
+from msgspec.structs import replace
 
 from ..cache.arrays import evaluate
 from ..cache.layout import FixedState, Group, Layout
 from ..cache.pools import Pools
+from .drafters.base import Drafter
 from .forward import FusedForward
 from .kernels.library import Kernels
 from .model import Model
 from .ops import codes
 from .ops.access import Access
+from .ops.addressing import page_table
 from .ops.fused import FusedOps
 from .ops.interface import LOWEST, Ops
 from .ops.plain import WIDEST_FUSED_EVERYWHERE, PlainOps
@@ -62,16 +65,19 @@ def check_kernels(
     tokens = mx.array([token for piece in pieces for token in piece.tokens])
     ops = _ComparedOps(pieces, kernels, _noisy_pools(layout, pages), shares_keys=shares_keys)
     evaluate(model.hidden(tokens, cast(Ops, ops)))
+    if isinstance(model, Drafter):
+        evaluate(model.first_guess(tokens, cast(Ops, ops))[1])
     if compiled:
         # Compiling may reorder work, and MLX cannot see the pool writes.
-        tokens, pieces = tokens[:_DECODING_PROBES], pieces[:_DECODING_PROBES]
-        got, expected = (
-            FusedForward(model, _noisy_pools(layout, pages), kernels, compiled=each).decode(
-                tokens, pieces
+        for probes in (_DECODING_PROBES, _DRAFTING_PROBES)[: 1 + shares_keys]:
+            rows = sum(len(piece.tokens) for piece in pieces[:probes])
+            got, expected = (
+                FusedForward(model, _noisy_pools(layout, pages), kernels, compiled=each).decode(
+                    tokens[:rows], pieces[:probes]
+                )
+                for each in (True, False)
             )
-            for each in (True, False)
-        )
-        _compare("the compiled step", got, expected, got.dtype)
+            _compare("the compiled step", got, expected, got.dtype)
 
 
 class _ComparedOps:
@@ -225,6 +231,14 @@ def _probe_pieces(layout: Layout, vocab_size: int) -> tuple[list[Piece], list[in
         )
         for start, length in _PROBES
     ]
+    # One stands for a check of drafts. It keeps the fixed state of only two: those pages are large.
+    checked = pieces[_DRAFTING_PROBES - 1]
+    trails = {
+        number: [0, next(fresh_pages[number]), int(page_table(checked, number)[-1])]
+        for number, group in enumerate(layout.groups)
+        if isinstance(group.state, FixedState)
+    }
+    pieces[_DRAFTING_PROBES - 1] = replace(checked, drafts=len(checked.tokens) - 1, trails=trails)
     return pieces, list(map(next, fresh_pages))
 
 

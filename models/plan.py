@@ -5,6 +5,7 @@ from msgspec import Struct
 from ..cache.pages import Resize
 
 # The tokens that a grammar allows, a bit each from the lowest, by the number of the step's pick.
+# A piece that draws has a pick for its last known token, and then one for each draft.
 Masks = dict[int, bytes]
 
 
@@ -25,11 +26,11 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Draw(Struct, frozen=True):
-    """An order to pick the token that follows a piece."""
+    """An order to pick the token that follows a piece's last known token, and each draft."""
 
     sampling: Sampling
     prompt_length: int
-    history: bytes = b""  # For penalties: the int32 tokens before the piece's last.
+    history: bytes = b""  # For penalties: the int32 tokens before the piece's last known one.
     masked: bool = False  # The step's picks wait until it is given its masks.
 
 
@@ -39,15 +40,24 @@ class Piece(Struct, frozen=True, kw_only=True):
     start: int
     tokens: list[int]
     tables: tuple[bytes, ...]  # Each group's int32 page table.
-    # The only token is not known yet: it is the previous step's pick with this number.
+    # The first token is not known yet: it is the previous step's pick with this number.
     follows: int | None = None
     draw: Draw | None = None
     targets: list[int] = []  # Tokens to score, one for each leading row.
     top_logprobs: int | None = None  # None asks for no score of the pick.
+    drafts: int = 0  # All tokens but the first are guesses. A drafter on the device fills them in.
+    # For groups of fixed state, where every token's state is to be kept: the page read, and then
+    # the page written after each token.
+    trails: dict[int, list[int]] = {}
+    sees: tuple[int, int] | None = None  # For a drafter's single token: no position outside these.
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def picks(self) -> int:
+        return 1 + self.drafts if self.draw else 0
 
 
 class Plan(Struct, frozen=True):
@@ -56,6 +66,11 @@ class Plan(Struct, frozen=True):
 
     @property
     def only_decodes(self) -> bool:
+        return all(len(piece.tokens) == piece.picks for piece in self.pieces)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it only decodes, without drafts."""
         return all(len(piece.tokens) == 1 and piece.draw for piece in self.pieces)
 
     @property
@@ -73,6 +88,6 @@ class Score(Struct, frozen=True, array_like=True):
 class Outcome(Struct):
     """What one piece gave."""
 
-    token: int | None = None
-    score: Score | None = None
+    tokens: list[int] = []  # Its picks, up to the first that differs from the draft in its place.
+    scores: list[Score] = []  # Of those, if asked for.
     target_scores: list[Score] = []

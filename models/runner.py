@@ -1,52 +1,22 @@
-"""Carries plans out on the device."""
+"""Carries plans out on the device.
+
+Drafts made on the device stay there: the pass that checks them takes them as its tokens, so a
+round waits for the device once, as a plain step does.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate
 
 import mlx.core as mx
 
-from ..cache.arrays import evaluate, numpy_view, start_evaluating
+from ..cache.arrays import start_evaluating
+from .drafters.base import Drafter
 from .forward import Forward
 from .model import Model
 from .ops.tables import is_long
-from .plan import Masks, Outcome, Piece, Plan
-from .sampling import Row, Scores, pick, restrict
-
-
-class Step:
-    """A step that the device has been given."""
-
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        self.pieces = pieces
-        self.picks: mx.array | None = None  # One for each piece that draws, in order.
-        self.pick_scores: Scores | None = None
-        self.target_scores: dict[int, Scores] = {}  # By the piece's number.
-        self.unread: mx.array | None = None  # Evaluated only for the pool writes behind it.
-        # What the picks are made from: a row each of logits, and of the token that gave them.
-        self.inputs: tuple[mx.array, mx.array] | None = None
-
-    @property
-    def arrays(self) -> list[object]:
-        scores = [self.pick_scores, *self.target_scores.values()]
-        return [self.picks, self.inputs, self.unread, [each.arrays for each in scores if each]]
-
-    def outcomes(self) -> list[Outcome]:
-        """Wait for the device, and give an outcome for each piece."""
-        evaluate(self.arrays)
-        outcomes = [Outcome() for _ in self.pieces]
-        drawn = [(p, o) for p, o in zip(self.pieces, outcomes, strict=True) if p.draw]
-        if self.picks is not None:
-            for (_, outcome), token in zip(drawn, numpy_view(self.picks).tolist(), strict=True):
-                outcome.token = token
-        if self.pick_scores:
-            scores = self.pick_scores.read([piece.top_logprobs or 0 for piece, _ in drawn])
-            for (piece, outcome), score in zip(drawn, scores, strict=True):
-                outcome.score = None if piece.top_logprobs is None else score
-        for number, scores in self.target_scores.items():
-            piece = self.pieces[number]
-            counts = [piece.top_logprobs or 0] * len(piece.targets)
-            outcomes[number].target_scores = scores.read(counts)
-        return outcomes
+from .plan import Masks, Piece, Plan
+from .sampling import Row, Scores, pick, pick_draft, restrict
+from .step import Step
 
 
 class Runner:
@@ -69,24 +39,31 @@ class Runner:
         if not plan.pieces:
             return step
         if plan.only_decodes:
-            count = len(plan.pieces)
+            count = sum(piece.picks for piece in plan.pieces)
             tokens = self._tokens(plan.pieces, self._forward.decode_rows(count))
             logits = self._forward.decode(tokens, plan.pieces)
-            step.inputs = logits[:count], tokens[:count]
+            step.logits, step.given = logits[:count], tokens[:count]
         else:
             self._launch_mixed(step, plan.pieces)
-        if plan.needs_masks:
-            start_evaluating(step.arrays)
-        else:
+        if not plan.needs_masks:
             self.draw(step, {})
+            return step
+        if any(piece.drafts for piece in plan.pieces):
+            start_evaluating(step.given)  # Apart, so that masks are made while the pass runs.
+        start_evaluating(step.arrays)
         return step
 
     def draw(self, step: Step, masks: Masks) -> None:
         """Queue a step's picks behind its forward pass."""
-        if step.inputs:
-            (logits, last_tokens), step.inputs = step.inputs, None
-            rows = [Row(piece.draw, piece.end) for piece in step.pieces if piece.draw]
-            step.picks = self._last_picks = pick(restrict(logits, masks), rows, last_tokens)
+        if step.logits is not None and step.given is not None:
+            logits, step.logits = step.logits, None
+            rows = [
+                Row(piece.draw, piece.end - piece.drafts + ahead, ahead)
+                for piece in step.pieces
+                if piece.draw
+                for ahead in range(piece.picks)
+            ]
+            step.picks = self._last_picks = pick(restrict(logits, masks), rows, step.given)
             counts = [p.top_logprobs for p in step.pieces if p.draw and p.top_logprobs is not None]
             if counts:
                 step.pick_scores = Scores(logits, step.picks, max(counts))
@@ -98,9 +75,9 @@ class Runner:
         ends = dict(zip(order, accumulate(len(piece.tokens) for piece in packed), strict=True))
         tokens = self._tokens(packed, ends[order[-1]])
         hidden = self._forward.hidden(tokens, packed)
-        if drawing := [number for number, piece in enumerate(pieces) if piece.draw]:
-            rows = mx.array([ends[number] - 1 for number in drawing])
-            step.inputs = self._model.logits(hidden[rows]), tokens[rows]
+        if rows := [at for n, p in enumerate(pieces) for at in range(ends[n] - p.picks, ends[n])]:
+            drawing = mx.array(rows)
+            step.logits, step.given = self._model.logits(hidden[drawing]), tokens[drawing]
         else:
             step.unread = hidden
         for number, piece in enumerate(pieces):
@@ -112,12 +89,39 @@ class Runner:
 
     def _tokens(self, pieces: Sequence[Piece], rows: int) -> mx.array:
         """Always taken through the last picks, which orders this step after that one."""
+        drafts = self._draft([piece for piece in pieces if piece.drafts])
         known = [token for piece in pieces for token in piece.tokens]
         known += [0] * (rows - len(known))
         sources = list(range(rows))
-        row = 0
+        row, first_draft = 0, rows + len(self._last_picks)
         for piece in pieces:
             if piece.follows is not None:
                 sources[row] = rows + piece.follows
+            if piece.drafts and drafts:
+                for ahead in range(piece.drafts):
+                    sources[row + 1 + ahead] = first_draft + ahead * len(drafts[0])
+                first_draft += 1
             row += len(piece.tokens)
-        return mx.concatenate([mx.array(known), self._last_picks])[mx.array(sources)]
+        return mx.concatenate([mx.array(known), self._last_picks, *drafts])[mx.array(sources)]
+
+    def _draft(self, pieces: Sequence[Piece]) -> list[mx.array]:
+        """For each depth, a draft for each piece and then padding. Nothing, without a drafter."""
+        drafter, forward = self._model, self._forward
+        if not pieces or not isinstance(drafter, Drafter):
+            return []
+        firsts = [
+            Piece(start=p.start, tokens=p.tokens[:1], tables=(), follows=p.follows) for p in pieces
+        ]
+        tokens = self._tokens(firsts, forward.decode_rows(len(pieces)))
+        drafts: list[mx.array] = []
+        carried = None
+        for ahead in range(max(piece.drafts for piece in pieces)):
+            # One that has all its drafts marks time, which keeps every pass the same shape.
+            own = [drafter.piece(piece, min(ahead, piece.drafts)) for piece in pieces]
+            if carried is None:
+                logits, carried = forward.run(drafter.first_guess, own, tokens)
+            else:
+                logits, carried = forward.run(drafter.next_guess, own, drafts[-1], carried)
+            rows = [Row(piece.draw, piece.start + 1 + ahead) for piece in pieces if piece.draw]
+            drafts.append(pick_draft(logits, rows + rows[-1:] * (len(tokens) - len(rows))))
+        return drafts

@@ -23,6 +23,9 @@ _ODD_MULTIPLIER = 0x9E3779B97F4A7C15
 class Row(NamedTuple):
     draw: Draw
     position: int  # Of the token to be picked.
+    ahead: int = (
+        0  # How many drafts it follows. Their rows, and the known token's, come just before.
+    )
 
 
 def restrict(logits: mx.array, masks: Masks) -> mx.array:
@@ -44,28 +47,22 @@ def restrict(logits: mx.array, masks: Masks) -> mx.array:
 def pick(logits: mx.array, rows: Sequence[Row], last_tokens: mx.array) -> mx.array:
     """One int32 token a row. `last_tokens` are the rows' inputs, which the host may not know."""
 
-    def process(
-        wanted: Callable[[Sampling], object],
-        change: Callable[[mx.array, list[Row], mx.array], mx.array],
-    ) -> None:
-        nonlocal logits
-        chosen = [index for index, row in enumerate(rows) if wanted(row.draw.sampling)]
-        if not chosen:
-            return
-        logits = logits.astype(mx.float32)
-        if len(chosen) == len(rows):
-            logits = change(logits, list(rows), last_tokens)
-            return
-        indexes = mx.array(chosen)
-        changed = change(logits[indexes], [rows[index] for index in chosen], last_tokens[indexes])
-        logits = mx.put_along_axis(logits, indexes[:, None], changed, axis=0)
+    def penalise(logits: mx.array, penalised: list[Row]) -> mx.array:
+        own = [number for number, row in enumerate(rows) if row.draw.sampling.has_penalty]
+        return _penalise(logits, penalised, last_tokens, own)
 
-    process(lambda sampling: sampling.logit_bias, lambda x, rows, _: _add_bias(x, rows))
-    process(lambda sampling: sampling.has_penalty, _penalise)
-    process(_is_random, lambda x, rows, _: _apply_temperature(x, rows))
-    process(_needs_ranking, lambda x, rows, _: _keep_top(x, rows))
-    process(_is_random, lambda x, rows, _: _add_noise(x, rows))
-    return mx.argmax(logits, axis=-1).astype(mx.int32)
+    logits = _apply(_add_bias, lambda sampling: sampling.logit_bias, logits, rows)
+    logits = _apply(penalise, lambda sampling: sampling.has_penalty, logits, rows)
+    logits = _apply(_apply_temperature, _is_random, logits, rows)
+    logits = _apply(_keep_top, _needs_ranking, logits, rows)
+    return mx.argmax(_apply(_add_noise, _is_random, logits, rows), axis=-1).astype(mx.int32)
+
+
+def pick_draft(logits: mx.array, rows: Sequence[Row]) -> mx.array:
+    """With the noise that the target's pick will have, but without the costly rules."""
+    logits = _apply(_add_bias, lambda sampling: sampling.logit_bias, logits, rows)
+    logits = _apply(_apply_temperature, _is_random, logits, rows)
+    return mx.argmax(_apply(_add_noise, _is_random, logits, rows), axis=-1).astype(mx.int32)
 
 
 class Scores:
@@ -90,6 +87,23 @@ class Scores:
         return scores
 
 
+def _apply(
+    rule: Callable[[mx.array, list[Row]], mx.array],
+    is_wanted: Callable[[Sampling], object],
+    logits: mx.array,
+    rows: Sequence[Row],
+) -> mx.array:
+    chosen = [index for index, row in enumerate(rows) if is_wanted(row.draw.sampling)]
+    if not chosen:
+        return logits
+    logits = logits.astype(mx.float32)
+    if len(chosen) == len(rows):
+        return rule(logits, list(rows))
+    indexes = mx.array(chosen)
+    changed = rule(logits[indexes], [rows[index] for index in chosen])
+    return mx.put_along_axis(logits, indexes[:, None], changed, axis=0)
+
+
 def _is_random(sampling: Sampling) -> bool:
     return sampling.temperature >= _COLDEST
 
@@ -110,16 +124,21 @@ def _add_bias(logits: mx.array, rows: list[Row]) -> mx.array:
     return scatter_add(logits, (row_numbers, tokens), amounts)
 
 
-def _penalise(logits: mx.array, rows: list[Row], last_tokens: mx.array) -> mx.array:
-    """Repetition counts the prompt, as in transformers; the other two do not, as at OpenAI."""
+def _penalise(logits: mx.array, rows: list[Row], inputs: mx.array, own: list[int]) -> mx.array:
+    """Repetition counts the prompt, as in transformers; the other two do not, as at OpenAI.
+
+    `own` says which of the step's `inputs` is each row's.
+    """
     histories = [np.frombuffer(row.draw.history, np.int32) for row in rows]
-    numbers = np.arange(len(rows), dtype=np.int32)
-    row_numbers = np.concatenate([np.repeat(numbers, [len(each) for each in histories]), numbers])
-    tokens = mx.concatenate([mx.array(np.concatenate(histories)), last_tokens])
+    recent = [(n, back) for n, row in enumerate(rows) for back in range(row.ahead + 1)]
+    numbers = np.repeat(np.arange(len(rows)), [len(each) for each in histories])
+    row_numbers = np.concatenate([numbers, [n for n, _ in recent]], dtype=np.int32)
+    unknown = inputs[mx.array([own[n] - back for n, back in recent])]
+    tokens = mx.concatenate([mx.array(np.concatenate(histories)), unknown])
     is_output = np.concatenate(
         [
-            *(np.arange(row.position - 1) >= row.draw.prompt_length for row in rows),
-            [row.position > row.draw.prompt_length for row in rows],
+            *(np.arange(row.position - 1 - row.ahead) >= row.draw.prompt_length for row in rows),
+            [rows[n].position - back > rows[n].draw.prompt_length for n, back in recent],
         ]
     )
     places = mx.array(row_numbers), tokens

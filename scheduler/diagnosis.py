@@ -15,6 +15,7 @@ from ..models.checkpoint.folder import Json
 from ..models.checkpoint.outline import Outline
 from ..models.checkpoint.weights import Shape, Weights
 from ..models.device import Device, choose_forward, open_device
+from ..models.drafters.mtp import MtpHead
 from ..models.layers.linear import Format
 from ..models.load import build_model
 from ..models.model import Model
@@ -61,6 +62,15 @@ def random_model(config: Json, *, through_numpy: bool = False) -> Model:
     return build_model(config, _RandomWeights(config, through_numpy=through_numpy))
 
 
+def random_drafter() -> Model:
+    """Its model has the kernels that only drafting uses."""
+    config = PROBES["delta net and experts"] | {
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+    }
+    return MtpHead(random_model(config), config, _RandomWeights(config))
+
+
 def check_every_kernel(device: Device) -> dict[str, str | None]:
     """For each probe, why a worker would fall back on plain operations."""
     found = {
@@ -70,6 +80,7 @@ def check_every_kernel(device: Device) -> dict[str, str | None]:
     for name in _PROBES_IN_EIGHT_BITS:
         choice = choose_forward(random_model(PROBES[name]), device, kv_bits=8)
         found[f"{name} with 8-bit KV"] = choice.warning
+    found["drafting"] = choose_forward(random_drafter(), device, shares_keys=True).warning
     return found
 
 

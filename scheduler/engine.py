@@ -2,6 +2,8 @@
 
 A grammar's mask depends on the last pick, but the forward pass does not wait for it: the pass is
 queued early as usual, the masks are made while it runs, and only the picks are queued late.
+
+A step with drafts is waited for, since where each sequence goes on from depends on its outcome.
 """
 
 import time
@@ -17,6 +19,8 @@ _COMPILE_POLL_SECONDS = 0.01
 
 
 class RunningStep(Protocol):
+    def drafts(self) -> list[list[int]]: ...
+
     def outcomes(self) -> list[Outcome]: ...
 
 
@@ -57,15 +61,18 @@ class Engine:
             return []
         batch, step = current
         # A prefill is long, and whatever arrives or hangs up meanwhile should shape the next step.
-        overlap = self._runner.overlaps and batch.plan.only_decodes
+        overlap = self._runner.overlaps and batch.plan.is_plain
         launched_at = self._clock()
         self._under_way = self._launch() if overlap else None
+        waited_from = self._clock()
         outcomes = step.outcomes()
         now = self._clock()
         seconds, self._began = now - self._began, now
-        if self._under_way and not self._under_way[0].plan.only_decodes:
-            # Building a prefill's graph takes long, and that time is not the decode step's.
-            seconds, self._began = None, launched_at
+        if self._under_way and not self._under_way[0].plan.is_plain:
+            # Building any other step's graph takes longer, and that time is not the plain one's.
+            # It counts for the step built, unless the device was busy meanwhile, as a wait shows.
+            building, waiting = waited_from - launched_at, now - waited_from
+            seconds, self._began = None, now - max(0.0, building - waiting)
         outputs = self.scheduler.settle(batch, outcomes, seconds)
         self._give_masks(self._under_way)
         return outputs
@@ -77,7 +84,7 @@ class Engine:
 
     def _give_masks(self, launched: tuple[Batch, RunningStep] | None) -> None:
         if launched and launched[0].plan.needs_masks:
-            self._runner.draw(launched[1], self.scheduler.masks(launched[0]))
+            self._runner.draw(launched[1], self.scheduler.masks(launched[0], launched[1].drafts()))
 
     def _launch(self) -> tuple[Batch, RunningStep] | None:
         batch = self.scheduler.plan()

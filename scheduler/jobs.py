@@ -28,7 +28,7 @@ class Submit(Struct, tag=True, frozen=True, kw_only=True):
 
 
 class Output(Struct, array_like=True):
-    """One sequence's news from one step."""
+    """One sequence's news from one step. A step that keeps drafts gives one for each token."""
 
     id: int
     cached_tokens: int
@@ -39,3 +39,5 @@ class Output(Struct, array_like=True):
     miss: str | None = None  # Why more was not cached. Only a sequence's first output says.
     queued_seconds: float = 0.0  # From its arrival at this worker to its first admission.
     error: str | None = None  # Its grammar has failed, which ends it.
+    drafted: int = 0  # A step's first output says how many drafts it checked.
+    was_drafted: bool = False

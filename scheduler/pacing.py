@@ -49,7 +49,9 @@ class Pacer:
         if plan.only_decodes:
             self._decode_seconds.append(seconds)
             return
-        done = sum(work(p.start, len(p.tokens)) for p in plan.pieces if len(p.tokens) > 1)
+        done = sum(
+            work(p.start, len(p.tokens)) for p in plan.pieces if len(p.tokens) > 1 + p.drafts
+        )
         # Any step pays about one decode step for reading the weights.
         rate = done / max(seconds - self._decode_cost, seconds / 2, _CLOCK_TICK)
         # A short prompt is mostly fixed cost, so it can show that we are faster but not slower.

@@ -6,8 +6,9 @@
   below it, so the first in rank always gets on.
 - What does not fit waits while smaller work goes by. Once overtaken often enough it is overdue,
   and preempts later arrivals as soon as that makes it fit.
-- One step may be planned while another runs, if that one only decodes. A sequence that ends or is
-  preempted meanwhile has lost its lease, and its results are dropped.
+- One step may be planned while another runs, if that one only decodes, without drafts. A sequence
+  that ends or is preempted meanwhile has lost its lease, and its results are dropped.
+- Drafts get their pages last, and never at the cost of a preemption.
 - A sequence with a grammar waits apart until that is compiled.
 """
 
@@ -15,13 +16,14 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import count
+from itertools import accumulate, count
 
 from ..cache.chain import root_digest
 from ..cache.history import History
 from ..cache.index import NO_PAGE, Lease, PrefixCache
-from ..models.grammar import Grammars
+from ..models.grammar import Grammars, Guide
 from ..models.plan import Masks, Outcome, Plan
+from .drafting import Drafting
 from .jobs import Output, Submit
 from .messages import Occupancy
 from .pacing import Pacer, tokens_within, work
@@ -48,6 +50,11 @@ class Batch:
     plan: Plan
     owners: list[tuple[Sequence, Lease]]
 
+    @property
+    def first_picks(self) -> list[int]:
+        """For each piece, the number of its first pick among the step's."""
+        return list(accumulate((piece.picks for piece in self.plan.pieces), initial=0))[:-1]
+
 
 class Scheduler:
     def __init__(
@@ -57,10 +64,11 @@ class Scheduler:
         limits: Limits,
         clock: Callable[[], float] = time.perf_counter,
         grammars: Grammars | None = None,
+        drafting: Drafting | None = None,
     ) -> None:
         self.cache = cache
         self._identity, self._limits, self._clock = model_identity, limits, clock
-        self._grammars = grammars
+        self._grammars, self._drafting = grammars, drafting
         self._pacer = Pacer()
         self._history = History(cache)
         self._compiling: dict[int, Sequence] = {}
@@ -74,6 +82,7 @@ class Scheduler:
         self._may_admit = True
         self._computed_tokens = 0
         self._preemptions = 0
+        self._drafted_tokens = self._accepted_tokens = 0
 
     @property
     def is_idle(self) -> bool:
@@ -90,6 +99,8 @@ class Scheduler:
             kv_bytes_allocated=pages.pool_bytes,
             computed_tokens=self._computed_tokens,
             preemptions=self._preemptions,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
         )
 
     def add(self, request: Submit) -> None:
@@ -123,28 +134,29 @@ class Scheduler:
         for sequence in sorted(self._running, key=lambda each: each.rank):
             if sequence.is_decoding and sequence.generated < sequence.request.max_tokens:
                 self._reserve(sequence, 1)
+        decoding = list(self._chosen)
         self._choose_prefills()
         chosen, self._chosen = self._chosen, {}
         if not chosen:
             return None
+        drafts = self._reserve_drafts([each for each in decoding if each in chosen])
         # Pieces are made last, since reserving for one sequence may move another's pages.
         owners = [(sequence, self._running[sequence]) for sequence in chosen]
-        pieces = [sequence.piece(lease, chosen[sequence]) for sequence, lease in owners]
-        picks = count()
-        for sequence, piece in zip(chosen, pieces, strict=True):
+        pieces = [each.piece(lease, chosen[each], drafts.get(each, [])) for each, lease in owners]
+        batch = Batch(Plan(pieces, self.cache.take_resizes()), owners)
+        for sequence, piece, number in zip(chosen, pieces, batch.first_picks, strict=True):
             if piece.draw:
-                sequence.await_pick(next(picks))
-        return Batch(Plan(pieces, self.cache.take_resizes()), owners)
+                sequence.await_pick(number)
+        return batch
 
-    def masks(self, batch: Batch) -> Masks:
+    def masks(self, batch: Batch, drafts: list[list[int]]) -> Masks:
         """What the grammars allow a step to pick. Every step before it must have settled."""
-        pieces = batch.plan.pieces
-        picking = (owner for owner, piece in zip(batch.owners, pieces, strict=True) if piece.draw)
-        guides = {
-            number: sequence.guide
-            for number, (sequence, lease) in enumerate(picking)
-            if sequence.lease is lease and sequence.guide and not sequence.guide.error
-        }
+        guides: dict[int, Guide] = {}
+        for (sequence, lease), piece, first, own in zip(
+            batch.owners, batch.plan.pieces, batch.first_picks, drafts, strict=True
+        ):
+            if piece.draw and sequence.lease is lease and sequence.guide:
+                guides.update(enumerate(sequence.guide.along(own), first))
         if not (guides and self._grammars):
             return {}
         return dict(zip(guides, self._grammars.masks(list(guides.values())), strict=True))
@@ -153,6 +165,8 @@ class Scheduler:
         """Take in a finished step and what it cost, if known. Steps settle in the order planned."""
         if seconds is not None:
             self._pacer.observe(batch.plan, seconds)
+        if self._drafting:
+            self._drafting.note_step(batch.plan, seconds)
         outputs: list[Output] = []
         for (sequence, lease), piece, outcome in zip(
             batch.owners, batch.plan.pieces, outcomes, strict=True
@@ -160,13 +174,25 @@ class Scheduler:
             self._computed_tokens += len(piece.tokens)
             if sequence.lease is not lease:
                 continue
-            self.cache.commit(lease, len(piece.tokens))
-            if output := sequence.absorb(piece, outcome):
-                outputs.append(output)
-                if output.finish:
-                    self.cancel(output.id)
+            self.cache.commit(lease, len(piece.tokens) - piece.drafts)
+            outputs += (news := sequence.absorb(piece, outcome))
+            if piece.drafts and self._drafting:
+                self.cache.commit_drafts(lease, len(news) - 1)
+                self._drafting.note_round(sequence, piece.drafts, len(outcome.tokens) - 1)
+                self._drafted_tokens += piece.drafts
+                self._accepted_tokens += sum(output.was_drafted for output in news)
+            if news and news[-1].finish:
+                self.cancel(sequence.request.id)
         self._may_admit |= not batch.plan.only_decodes
         return outputs
+
+    def _reserve_drafts(self, decoding: list[Sequence]) -> dict[Sequence, list[int]]:
+        proposed = self._drafting.propose(decoding) if self._drafting else {}
+        return {
+            sequence: drafts
+            for sequence, drafts in proposed.items()
+            if self.cache.reserve(self._running[sequence], len(drafts), drafts=True)
+        }
 
     def _enqueue(self, sequence: Sequence) -> None:
         sequence.expected_hit = self.cache.deepest_hit(sequence.chain, sequence.reusable)

@@ -1,9 +1,11 @@
 """One sequence's progress: the tokens that are known, and how many of them are computed."""
 
+from itertools import zip_longest
+
 from ..cache.chain import TokenChain
 from ..cache.index import Lease
 from ..models.grammar import Guide
-from ..models.plan import Draw, Outcome, Piece
+from ..models.plan import Draw, Outcome, Piece, Score
 from .jobs import Finish, Output, Submit
 
 
@@ -23,6 +25,12 @@ class Sequence:
         self.miss: str | None = None
         self._scored = request.prompt_scores if request.score_prompt else len(request.prompt) - 1
         self._cached_tokens = len(request.prompt)
+        self._last = len(request.prompt) + request.max_tokens  # Its greatest length.
+
+    @property
+    def awaited(self) -> int:
+        """Tokens that are being picked."""
+        return len(self._awaited_picks)
 
     @property
     def length(self) -> int:
@@ -39,6 +47,10 @@ class Sequence:
         return self.length - len(self.request.prompt)
 
     @property
+    def room_for_drafts(self) -> int:
+        return max(0, self.request.max_tokens - self.generated - 1)
+
+    @property
     def is_decoding(self) -> bool:
         return self.lease is not None and self.generated > 0 and self.gap == 1
 
@@ -51,10 +63,11 @@ class Sequence:
         """How many tokens the cache may supply. Rows whose logits are wanted must be computed."""
         return self._scored if self.is_scoring else len(self.chain) - 1
 
-    def piece(self, lease: Lease, count: int) -> Piece:
-        """The work for the last `count` tokens that `lease` has reserved."""
+    def piece(self, lease: Lease, count: int, drafts: list[int]) -> Piece:
+        """The work for the last `count` tokens that `lease` has reserved, and drafts after them."""
         request, tokens = self.request, self.chain.tokens
-        start, end = lease.reserved - count, lease.reserved
+        end = lease.reserved - len(drafts)
+        start = end - count
         follows = self._awaited_picks[-1] if self._awaited_picks else None
         draw = None
         if end == self.length and self.generated < request.max_tokens:
@@ -62,12 +75,14 @@ class Sequence:
             draw = Draw(request.sampling, len(request.prompt), history, self.guide is not None)
         return Piece(
             start=start,
-            tokens=tokens[start:end].tolist() if follows is None else [0],
+            tokens=(tokens[start:end].tolist() if follows is None else [0]) + drafts,
             follows=follows,
             tables=tuple(table.tobytes() for table in lease.tables),
             draw=draw,
             targets=request.prompt[start + 1 : end + 1] if self.is_scoring else [],
             top_logprobs=request.top_logprobs,
+            drafts=len(drafts),
+            trails=lease.trails(start),
         )
 
     def await_pick(self, number: int) -> None:
@@ -79,38 +94,52 @@ class Sequence:
         self.lease = None
         self._awaited_picks.clear()
 
-    def absorb(self, piece: Piece, outcome: Outcome) -> Output | None:
-        """Take in what a step found, and return the news, if there is any."""
+    def absorb(self, piece: Piece, outcome: Outcome) -> list[Output]:
+        """Take in what a step found, up to the sequence's end, and return the news."""
         if len(self.chain) == len(self.request.prompt):
             self._cached_tokens = max(0, self._cached_tokens - len(piece.tokens))
         # After a preemption, rows that were scored before may be computed again.
-        scores = outcome.target_scores[max(0, self._scored - piece.start) :]
-        self._scored += len(scores)
-        if self.guide and outcome.token is not None:
-            self.guide.advance(outcome.token)
-            if error := self.guide.error:
-                return Output(self.request.id, self._cached_tokens, finish="stop", error=error)
-        if outcome.token is not None:
-            self.chain.tokens.append(outcome.token)
+        prompt_scores = outcome.target_scores[max(0, self._scored - piece.start) :]
+        self._scored += len(prompt_scores)
+        outputs: list[Output] = []
+        if outcome.tokens:
             del self._awaited_picks[0]
-        finish = self._finish(piece, outcome.token)
-        if outcome.token is None and not scores and not finish:
-            return None
-        miss, self.miss = self.miss, None
+        elif prompt_scores or piece.end == self._last:
+            outputs.append(self._output(finish="length" if piece.end == self._last else None))
+        for token, score in zip_longest(outcome.tokens, outcome.scores):
+            outputs.append(output := self._append(token, score))
+            output.was_drafted = len(outputs) < len(outcome.tokens)
+            if output.finish:
+                break
+        if outputs:
+            first = outputs[0]
+            first.prompt_scores, first.drafted = prompt_scores, piece.drafts
+            first.miss, self.miss = self.miss, None
+        return outputs
+
+    def _append(self, token: int, score: Score | None) -> Output:
+        if self.guide:
+            self.guide.advance(token)
+            if error := self.guide.error:
+                return self._output(finish="stop", error=error)
+        self.chain.tokens.append(token)
+        if token in self.request.stop_tokens:
+            return self._output(token, score, "stop")
+        return self._output(token, score, "length" if len(self.chain) == self._last else None)
+
+    def _output(
+        self,
+        token: int | None = None,
+        score: Score | None = None,
+        finish: Finish | None = None,
+        error: str | None = None,
+    ) -> Output:
         return Output(
             self.request.id,
             self._cached_tokens,
-            outcome.token,
-            outcome.score,
-            scores,
-            finish,
-            miss,
-            self.queued_seconds or 0.0,
+            token,
+            score,
+            finish=finish,
+            queued_seconds=self.queued_seconds or 0.0,
+            error=error,
         )
-
-    def _finish(self, piece: Piece, token: int | None) -> Finish | None:
-        if token in self.request.stop_tokens:
-            return "stop"
-        last = len(self.request.prompt) + self.request.max_tokens
-        reached = piece.end + (token is not None)
-        return "length" if reached == last else None

@@ -17,7 +17,7 @@ from treadle.models.kernels.dialect import CUDA
 from treadle.models.kernels.library import Kernels
 from treadle.models.ops.fused import FusedOps
 from treadle.models.ops.tables import build_tables, is_long
-from treadle.scheduler.diagnosis import PROBES, random_model
+from treadle.scheduler.diagnosis import PROBES, random_drafter, random_model
 
 TYPES = {
     mx.float32: "float",
@@ -51,8 +51,7 @@ def texts_of(kv_bits):
         return launch
 
     kernels = Kernels(dataclasses.replace(CUDA, compiler=record))
-    for config in CONFIGS:
-        model = random_model(config)
+    for model in [*map(random_model, CONFIGS), random_drafter()]:
         layout = Layout(model.states, kv_bits)
         pieces, _ = _probe_pieces(layout, model.vocab_size)
         tokens = mx.array([token for piece in pieces for token in piece.tokens])

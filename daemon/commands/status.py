@@ -23,12 +23,16 @@ def status(as_json: AsJson = False) -> None:
     """Show the daemon and its models."""
     answer = client.get("/status")
     headings = ("model", "state", "worker", "running", "waiting", "context", "back end", "restarts")
+    headings += ("drafter", "drafted", "accepted")
     rows = [
         (
             *(model.get(key) for key in ("id", "state", "worker_pid", "running", "waiting")),
             model.get("context_limit"),
             model.get("backend") and f"{model['backend']}, {model['operations']}",
-            model.get("restarts"),
+            *(
+                model.get(key)
+                for key in ("restarts", "drafter", "drafted_tokens", "accepted_tokens")
+            ),
         )
         for model in answer["models"]
     ]
@@ -98,8 +102,9 @@ def _screen(sample: Json) -> str:
             *(model[key] for key in columns.values()),
             *(size(model.get(key)) for key in sizes.values()),
             share(model.get("cached_tokens"), model.get("prompt_tokens")),
+            share(model.get("accepted_tokens"), model.get("drafted_tokens")),
         )
         for model in sample["models"]
     ]
-    models = table([*columns, *sizes, "hits"], rows, if_empty="No model is loaded.")
+    models = table([*columns, *sizes, "hits", "accepted"], rows, if_empty="No model is loaded.")
     return "\n\n".join([headline(sample), models, requests_table(sample)])

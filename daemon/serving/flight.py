@@ -43,6 +43,8 @@ class Flight:
             "prompt_tokens": usage.prompt_tokens,
             "cached_tokens": usage.cached_tokens,
             "completion_tokens": usage.completion_tokens,
+            "drafted_tokens": sum(choice.drafted_tokens for choice in choices),
+            "accepted_tokens": sum(choice.accepted_tokens for choice in choices),
             "cache_miss": next((choice.miss for choice in choices if choice.miss), None),
             "resumptions": self.resumptions,
         }

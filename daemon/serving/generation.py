@@ -62,6 +62,7 @@ class Choice:
         self.tokens: list[int] = []
         self.prompt_scores: list[Score] = []
         self.cached_tokens = self.reasoning_tokens = self.calls = 0
+        self.drafted_tokens = self.accepted_tokens = 0
         self.miss: str | None = None
         self.queued_seconds = 0.0
         self.finish: Finish | None = None
@@ -78,6 +79,8 @@ class Choice:
             self.queued_seconds = output.queued_seconds
             self.miss = self.miss or output.miss
         self.prompt_scores += output.prompt_scores
+        self.drafted_tokens += output.drafted
+        self.accepted_tokens += output.was_drafted
         if output.token is None and not output.finish:
             return None
         text = ""

@@ -23,12 +23,20 @@ class Needs(Struct, frozen=True):
     context_that_fits: int
 
 
-def inspect(folder: Path, kv_budget: int | None = None, *, kv_bits: int | None = None) -> Needs:
+def inspect(
+    folder: Path,
+    kv_budget: int | None = None,
+    *,
+    kv_bits: int | None = None,
+    draft: Path | None = None,
+) -> Needs:
     command = [sys.executable, "-P", "-m", "treadle.models.inspection", str(folder)]
     if kv_budget is not None:
         command += ["--kv-budget", str(kv_budget)]
     if kv_bits is not None:
         command += ["--kv-bits", str(kv_bits)]
+    if draft is not None:
+        command += ["--draft", str(draft)]
     try:
         done = subprocess.run(command, capture_output=True, timeout=_SECONDS, check=False)
     except (subprocess.TimeoutExpired, OSError) as error:

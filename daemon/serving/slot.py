@@ -11,13 +11,14 @@ import structlog
 import trio
 
 from ...models.checkpoint.folder import CheckpointError
+from ...models.drafters.kinds import LOOKUP, OFF
 from ...scheduler.messages import DiskOrder, Load, Ready
 from ..errors import RequestError
 from ..exchange import Exchange
 from ..paths import find_paths
 from ..settings import ModelSettings, Settings
 from ..sizes import format_size
-from . import hub
+from . import drafter, hub
 from .budget import Tenant
 from .changes import Changes
 from .inspection import Needs, inspect
@@ -35,7 +36,8 @@ _T = TypeVar("_T")
 class Checkpoint:
     folder: Path
     profile: Profile
-    needs: Needs
+    needs: Needs  # The drafter's too.
+    draft: str
 
 
 class Slot:
@@ -89,18 +91,35 @@ class Slot:
         }
 
     async def fetch(self) -> None:
-        """Download the model, unless it is on this machine."""
+        """Download the model and a drafter that is named, unless they are on this machine."""
         if not await _in_time(lambda: hub.find(self.name)):
             await trio.to_thread.run_sync(hub.locate, self.name, abandon_on_cancel=True)
+        draft = self._draft
+        if drafter.is_named(draft) and not await _in_time(lambda: drafter.find_drafter(draft)):
+            await trio.to_thread.run_sync(drafter.download_drafter, draft, abandon_on_cancel=True)
 
     async def examine(self) -> Checkpoint:
         """Read all that can be read of the model without loading it."""
         folder, profile = await _in_time(self._read)
-        ask = partial(inspect, folder, kv_bits=self.settings.kv_bits)
-        needs = await trio.to_thread.run_sync(ask, abandon_on_cancel=True)
-        if not needs.supported:
-            raise CheckpointError(needs.reason)
-        return Checkpoint(folder, profile, needs)
+        setting = self._draft
+
+        async def needs_with(draft: Path | None) -> Needs:
+            ask = partial(inspect, folder, kv_bits=self.settings.kv_bits, draft=draft)
+            needs = await trio.to_thread.run_sync(ask, abandon_on_cancel=True)
+            if not needs.supported:
+                raise CheckpointError(needs.reason)
+            return needs
+
+        for draft in await _in_time(lambda: drafter.candidates(setting, self.name, folder)):
+            try:
+                return Checkpoint(folder, profile, await needs_with(draft), str(draft))
+            except CheckpointError as error:
+                if drafter.is_named(setting):
+                    raise
+                _log.warning("drafter passed over", model=self.name, reason=str(error))
+        return Checkpoint(
+            folder, profile, await needs_with(None), OFF if setting == OFF else LOOKUP
+        )
 
     async def host(self, checkpoint: Checkpoint, kv_budget: int) -> None:
         """Serve until it is time to leave, or until no worker can be kept running."""
@@ -109,6 +128,7 @@ class Slot:
             kv_budget=kv_budget,
             kv_bits=self.settings.kv_bits or 16,
             disk=_disk_order(self._settings),
+            draft=checkpoint.draft,
             draft_depth=self.settings.draft_depth,
             use_kernels=bool(self.settings.kernels),
             wire_memory=self._settings.wire_memory,
@@ -136,6 +156,11 @@ class Slot:
         if self.model:
             self.model.fail(error)
         self._changes.announce()
+
+    @property
+    def _draft(self) -> str:
+        draft = OFF if self.settings.draft_depth == 0 else self.settings.draft or OFF
+        return self._settings.aliases.get(draft, draft) if drafter.is_named(draft) else draft
 
     def _release(self, exchange: Exchange) -> None:
         self._claims.discard(exchange)
@@ -196,5 +221,6 @@ def _log_ready(name: str, ready: Ready) -> None:
         weights=format_size(ready.weight_bytes),
         kv_cache=format_size(ready.kv_budget),
         kv_bits=ready.kv_bits,
+        drafter=ready.drafter,
         context_limit=ready.context_limit,
     )

@@ -75,10 +75,18 @@ class Gemma(LanguageModel):
         self.blocks, self._cap = blocks, builder.config.final_logit_softcapping
 
     def hidden(self, tokens: mx.array, ops: Ops) -> mx.array:
-        residual = self.embedding.rows(tokens)
-        residual = residual * residual.shape[1] ** 0.5
+        embedded = self.embed(tokens)
+        return self.through_blocks(embedded, self.layer_inputs(tokens, embedded), ops)
+
+    def embed(self, tokens: mx.array) -> mx.array:
+        rows = self.embedding.rows(tokens)
+        return rows * rows.shape[1] ** 0.5
+
+    def through_blocks(
+        self, residual: mx.array, inputs: Sequence[mx.array | None], ops: Ops
+    ) -> mx.array:
         first, *norms = *(block.before_attention for block in self.blocks), self.norm
-        x, inputs = first(residual), self.layer_inputs(tokens, residual)
+        x = first(residual)
         for block, own_input, norm in zip(self.blocks, inputs, norms, strict=True):
             residual, x = block(residual, x, own_input, norm, ops)
         return x

@@ -1,6 +1,6 @@
 """Gemma 4: wider heads in the full layers, shared KV, per-layer embeddings, and experts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import mlx.core as mx
@@ -17,6 +17,7 @@ from ..model import Model
 from ..ops.interface import GELU, Norm, Ops, Routing
 from . import gemma3
 
+Kind = tuple[int | None, ...]  # Of attention layer: its window, its KV heads and their size.
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
 _UNIFIED_DEFAULTS = {
     "hidden_size_per_layer_input": 0,
@@ -70,6 +71,9 @@ class Config(gemma3.GemmaConfig, kw_only=True):
             fewer = self.num_global_key_value_heads if self.attention_k_eq_v else None
             own = _HeadShape(self.global_head_dim, fewer)
         return own.num_key_value_heads or self.kv_heads, own.head_dim or self.head_size
+
+    def kind(self, layer: int) -> Kind:
+        return self.window_of(layer), *self.heads(layer)
 
 
 class ExpertsBeside:
@@ -146,24 +150,38 @@ class GemmaWithLayerInputs(gemma3.Gemma):
         return [inputs[:, at : at + self._size] for at in range(0, inputs.shape[1], self._size)]
 
 
-def build(fields: Json, weights: Weights) -> Model:
+def read_config(fields: Json) -> Config:
     is_unified = str(fields["model_type"]).startswith("gemma4_unified")
-    config = parse(_UNIFIED_DEFAULTS | fields if is_unified else fields, Config)
-    builder = Builder(config, weights)
+    return parse(_UNIFIED_DEFAULTS | fields if is_unified else fields, Config)
+
+
+def build(fields: Json, weights: Weights) -> Model:
+    builder = Builder(read_config(fields), weights)
     weights.rename(r"\.experts\.switch_glu\.", ".experts.")
     weights.rename(r"(\.experts\.\w+_proj)$", r"\1.weight")
+    blocks = build_blocks(builder, fields, {})
+    if builder.config.layer_input_size:
+        return GemmaWithLayerInputs(builder, blocks)
+    return gemma3.Gemma(builder, blocks)
+
+
+def build_blocks(
+    builder: Builder[Config], fields: Json, lenders: Mapping[Kind, int], rope_offset: int = 0
+) -> list[Block]:
+    """`lenders` are another model's states, for sharing layers that follow none of their kind."""
+    config, weights = builder.config, builder.weights
 
     @cache
     def rope(slides: bool, size: int) -> Rope:
         kind = "sliding_attention" if slides else "full_attention"
         own = rope_fields_for(kind, fields, {} if slides else {"rope_parameters": _FULL_ROPE})
-        return Rope(own, size, config.max_position_embeddings, theta=1e4)
+        return Rope(own, size, config.max_position_embeddings, theta=1e4, offset=rope_offset)
 
     blocks: list[Block] = []
-    last_state: dict[tuple[int | None, int, int], int] = {}  # Of each kind of layer.
+    last_state = dict(lenders)
     for layer, name in enumerate(block_names(config)):
         window, (kv, size) = config.window_of(layer), config.heads(layer)
-        kind, borrows = (window, kv, size), config.borrows(layer)
+        kind, borrows = config.kind(layer), config.borrows(layer)
         if borrows and kind not in last_state:
             raise CheckpointError(f"config.json: layer {layer} has no layer to share KV with")
         if borrows:  # Published files carry these all the same.
@@ -185,6 +203,4 @@ def build(fields: Json, weights: Weights) -> Model:
         blocks.append(Block(builder, name, style, inner))
         if not borrows:
             last_state[kind] = blocks[-1].attention.heads.state
-    if config.layer_input_size:
-        return GemmaWithLayerInputs(builder, blocks)
-    return gemma3.Gemma(builder, blocks)
+    return blocks

@@ -8,8 +8,8 @@ import numpy as np
 from ...cache.layout import FixedState
 from ..checkpoint.folder import Json, parse
 from ..checkpoint.stored import Stored
-from ..checkpoint.weights import Weights
-from ..layers.attention import Attention
+from ..checkpoint.weights import Shape, Weights
+from ..layers.attention import Attention, AttentionStyle
 from ..layers.builder import Builder, Count
 from ..layers.decoder import Decoder, Layer
 from ..layers.rope import Rope
@@ -121,17 +121,25 @@ def _projections(builder: Builder[Config], name: str) -> list[Stored]:
     return [ungrouped("qkvz", keys, keys, values, values), ungrouped("ba", count, count)]
 
 
+def are_raw(filters: Shape | None) -> bool:
+    """Converting for MLX shifts the norms and turns the filters, so the one tells of the other."""
+    return not filters or filters[-1] != 1
+
+
+def gated_style(config: Config, rope: Rope) -> AttentionStyle:
+    return replace(attention_style(config, rope, window=None), gated=True)
+
+
 def build(fields: Json, weights: Weights) -> Model:
     config = parse(_DEFAULTS[fields["model_type"].removesuffix("_text")] | fields, Config)
     config.norm_topk_prob |= config.model_type != "qwen3_next"  # The others have no such setting.
     weights.skip(r"^(model\.)?mtp\.")
     qwen3_moe.respell_experts(weights)
-    # Converting for MLX shifts the norms and turns the filters, so the one tells of the other.
     filters = weights.shape_of(f"model.layers.{config.linear_layers[0]}.linear_attn.conv1d.weight")
-    is_raw = not filters or filters[-1] != 1
+    is_raw = are_raw(filters)
     builder = Builder(config, weights, shifts_norms=is_raw)
     rope = Rope(fields, config.head_size, config.max_position_embeddings, theta=1e4, share=0.25)
-    style = replace(attention_style(config, rope, window=None), gated=True)
+    style = gated_style(config, rope)
 
     def layers_of(layer: int, name: str) -> tuple[Layer, Layer]:
         mlp = qwen3_moe.feed_forward(builder, layer, f"{name}.mlp")

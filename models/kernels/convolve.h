@@ -1,9 +1,9 @@
 // The delta net's causal convolution and SiLU, after which queries and keys get unit length.
 // group_x is the piece. Each warp takes one head through all its rows, so it alone touches that
-// head's tail, and the page read may be the page written.
+// head's tail, and the page read may be a page written.
 constexpr int OWN = ((KEY_SIZE > VALUE_SIZE ? KEY_SIZE : VALUE_SIZE) + 31) / 32, TAIL = TAPS - 1;
-const long first = runs[group_x * 4], end = first + runs[group_x * 4 + 1];
-const long page_read = runs[group_x * 4 + 2], page_written = runs[group_x * 4 + 3];
+const long first = runs[group_x * 3], end = first + runs[group_x * 3 + 1];
+const long page_read = runs[group_x * 3 + 2];
 const int head = group_y * WARPS + warp;
 if (head >= 2 * KEYS + VALUES || first == end) return;
 const bool is_value = head >= 2 * KEYS;
@@ -33,12 +33,12 @@ for (long row = first; row < end; row++) {
   float scale = 1.0f;
   if (!is_value) scale = RSQRT(LANE_SUM(squares) + EPSILON) * (head < KEYS ? QUERY_SCALE : 1.0f);
   EACH_CHANNEL mixed[row * CHANNELS + channel] = results[i] * scale;
-}
 
-if (page_written < 0) return;
-EACH_CHANNEL {
-  UNROLL for (int t = 0; t < TAIL; t++) {
-    ((DEVICE T*)pool)[(page_written * TAIL + t) * CHANNELS + channel] = T(recent[i][t]);
+  if (saves[row] < 0) continue;
+  EACH_CHANNEL {
+    UNROLL for (int t = 0; t < TAIL; t++) {
+      ((DEVICE T*)pool)[(long(saves[row]) * TAIL + t) * CHANNELS + channel] = T(recent[i][t]);
+    }
   }
 }
 #undef EACH_CHANNEL

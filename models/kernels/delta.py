@@ -6,22 +6,23 @@ import mlx.core as mx
 
 from ..ops.interface import DeltaHeads
 from ..ops.plain_delta import UNIT_EPSILON
+from ..ops.tables import FixedTables
 from .library import WARPS, Kernels
 
 _MATRIX_ROWS_TOGETHER = 4
 
 
 def convolve(
-    kernels: Kernels, projected: mx.array, heads: DeltaHeads, runs: mx.array, pool: mx.array
+    kernels: Kernels, projected: mx.array, heads: DeltaHeads, tables: FixedTables, pool: mx.array
 ) -> mx.array:
     """Queries, keys and values in float32, as the delta rule takes them."""
     taps, channels = heads.filters.shape
     return kernels.run(
         "convolve",
         projected.dtype,
-        {"projected": projected, "filters": heads.filters, "runs": runs, "pool": pool},
+        {"projected": projected, "filters": heads.filters, **_inputs(tables, pool)},
         {"mixed": ((len(projected), channels), mx.float32)},
-        (runs.size // 4, math.ceil((2 * heads.keys + heads.values) / WARPS)),
+        (tables["runs"].size // 3, math.ceil((2 * heads.keys + heads.values) / WARPS)),
         **_shape(projected, heads),
         TAPS=taps,
         EPSILON=UNIT_EPSILON,
@@ -34,7 +35,7 @@ def delta_rule(
     projected: mx.array,
     mixed: mx.array,
     heads: DeltaHeads,
-    runs: mx.array,
+    tables: FixedTables,
     pool: mx.array,
 ) -> mx.array:
     together, width = math.gcd(heads.value_size, _MATRIX_ROWS_TOGETHER), _value_width(heads)
@@ -46,11 +47,10 @@ def delta_rule(
             "mixed": mixed,
             "rates": heads.rates,
             "step_bias": heads.step_bias,
-            "runs": runs,
-            "pool": pool,
+            **_inputs(tables, pool),
         },
         {"recalled": ((len(projected), width), mx.float32)},
-        (runs.size // 4, math.ceil(width / (together * WARPS))),
+        (tables["runs"].size // 3, math.ceil(width / (together * WARPS))),
         **_shape(projected, heads),
         TOGETHER=together,
     )[0]
@@ -68,6 +68,10 @@ def norm_and_gate(
         **_shape(projected, heads),
         EPSILON=float(heads.norm.epsilon),
     )[0]
+
+
+def _inputs(tables: FixedTables, pool: mx.array) -> dict[str, mx.array]:
+    return {"runs": tables["runs"], "saves": tables["saves"], "pool": pool}
 
 
 def _value_width(heads: DeltaHeads) -> int:

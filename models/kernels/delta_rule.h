@@ -1,8 +1,8 @@
 // The gated delta rule. group_x is the piece. Each warp carries TOGETHER rows of one head's matrix
-// in registers through all the piece's tokens, so the page read may be the page written.
+// in registers through all the piece's tokens, so the page read may be a page written.
 constexpr int OWN = (KEY_SIZE + 31) / 32, LINES = VALUES * VALUE_SIZE;
-const long first = runs[group_x * 4], end = first + runs[group_x * 4 + 1];
-const long page_read = runs[group_x * 4 + 2], page_written = runs[group_x * 4 + 3];
+const long first = runs[group_x * 3], end = first + runs[group_x * 3 + 1];
+const long page_read = runs[group_x * 3 + 2];
 const int line = (group_y * WARPS + warp) * TOGETHER;
 if (line >= LINES || first == end) return;
 const int head = line / VALUE_SIZE, key_start = head / (VALUES / KEYS) * KEY_SIZE;
@@ -43,12 +43,12 @@ for (long row = first; row < end; row++) {
     answer = LANE_SUM(answer);
     if (lane == 0) recalled[row * LINES + line + r] = answer;
   }
-}
 
-if (page_written < 0) return;
-DEVICE float* to = (DEVICE float*)pool + (page_written * LINES + line) * KEY_SIZE;
-UNROLL for (int r = 0; r < TOGETHER; r++) {
-  UNROLL for (int i = 0; i < OWN; i++) {
-    if (i * 32 + lane < KEY_SIZE) to[r * KEY_SIZE + i * 32 + lane] = matrix[r][i];
+  if (saves[row] < 0) continue;
+  DEVICE float* to = (DEVICE float*)pool + (long(saves[row]) * LINES + line) * KEY_SIZE;
+  UNROLL for (int r = 0; r < TOGETHER; r++) {
+    UNROLL for (int i = 0; i < OWN; i++) {
+      if (i * 32 + lane < KEY_SIZE) to[r * KEY_SIZE + i * 32 + lane] = matrix[r][i];
+    }
   }
 }

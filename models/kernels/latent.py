@@ -64,6 +64,19 @@ def store(kernels: Kernels, rows: mx.array, into: Vectors) -> Vectors:
     return into._replace(receipt=receipt)
 
 
+def shift(kernels: Kernels, rows: mx.array, vectors: Vectors, *, stores: bool) -> mx.array:
+    return kernels.run(
+        "shift",
+        rows.dtype,
+        {"given": rows, **vectors.inputs("token")},
+        {"earlier": (rows.shape, rows.dtype)},
+        (len(rows), 1),
+        SIZE=rows.shape[1],
+        PAGE=vectors.pool.shape[1],
+        STORES=stores,
+    )[0]
+
+
 def compress(
     kernels: Kernels,
     rows: int,

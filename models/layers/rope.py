@@ -49,7 +49,9 @@ class Rope:
         max_positions: int,
         theta: float,
         share: float | None = None,
+        offset: int = 0,  # Added to every position.
     ) -> None:
+        self._offset = offset
         settings = _read_settings(config, max_positions, theta, share or 1)
         if settings.rope_type not in _SCALINGS:
             raise CheckpointError(
@@ -73,6 +75,7 @@ class Rope:
 
     def turns(self, positions: mx.array) -> tuple[mx.array, mx.array]:
         """Cosines and sines in float32, each [rows, size / 2]."""
+        positions = positions + self._offset if self._offset else positions
         angles = positions.astype(mx.float32)[:, None] * self._frequencies
         return mx.cos(angles) * self._magnitude, mx.sin(angles) * self._magnitude
 

@@ -49,18 +49,19 @@ class Access:
         coding = self.group(state).coding
         self.write(state, self._written[number], self.encode(rows, coding) if coding else rows)
 
-    def read_fixed(self, state: int) -> list[mx.array]:
-        """What each piece starts from."""
-        pool = self.pool(state)
-        found = [
-            mx.zeros(pool.shape[1:], pool.dtype) if page == NO_PAGE else pool[mx.array(page)]
-            for page, _ in self._fixed_pages(state)
-        ]
-        evaluate(found)
+    def read_fixed(self, state: int) -> list[tuple[mx.array, list[int]]]:
+        """What each piece starts from; and its first row, then the end of each run that is kept."""
+        pool, found = self.pool(state), list[tuple[mx.array, list[int]]]()
+        for (_, rows), (page, kept) in zip(self.with_rows(), self._fixed_pages(state), strict=True):
+            start = (
+                mx.zeros(pool.shape[1:], pool.dtype) if page == NO_PAGE else pool[mx.array(page)]
+            )
+            found.append((start, [rows.start, *range(rows.stop + 1 - len(kept), rows.stop + 1)]))
+        evaluate([start for start, _ in found])
         return found
 
     def write_fixed(self, state: int, values: list[mx.array]) -> None:
-        pages = np.array([page for _, page in self._fixed_pages(state)], np.int32)
+        pages = np.array([page for _, kept in self._fixed_pages(state) for page in kept], np.int32)
         self.write(state, (pages,), mx.stack(values))
         self.finish(state)
 
@@ -78,7 +79,7 @@ class Access:
         table, group = page_table(piece, self.pools.layout.group_numbers[state]), self.group(state)
         return np.divmod(slots(table, group, start, end), np.int32(group.page_shape[0]))
 
-    def _fixed_pages(self, state: int) -> list[tuple[int, int]]:
+    def _fixed_pages(self, state: int) -> list[tuple[int, list[int]]]:
         number = self.pools.layout.group_numbers[state]
         return [fixed_pages(piece, number, self.group(state)) for piece in self.pieces]
 

@@ -23,17 +23,24 @@ def slots(table: Indexes, group: Group, start: int, end: int) -> Indexes:
     return table[places] * group.page_shape[0] + offsets
 
 
-def fixed_pages(piece: Piece, number: int, group: Group) -> tuple[int, int]:
-    """The page of fixed state that a piece starts from, if any, and the one that it ends on."""
+def fixed_pages(piece: Piece, number: int, group: Group) -> tuple[int, list[int]]:
+    """The page of fixed state that a piece starts from, if any, and those after its last tokens."""
+    if trail := piece.trails.get(number):
+        return trail[0], trail[1:]
     table = page_table(piece, number)
     before = table[(piece.start - 1) // group.page_tokens] if piece.start else NO_PAGE
-    return int(before), int(table[(piece.end - 1) // group.page_tokens])
+    return int(before), [int(table[(piece.end - 1) // group.page_tokens])]
+
+
+def keys_seen(piece: Piece, group: Group) -> tuple[int, int]:
+    """The first position that any of the piece's tokens sees, and the end of them."""
+    first, end = piece.sees or (0, piece.end)
+    return max(first, group.first_visible(piece.start)), min(end, piece.end)
 
 
 def visibility(piece: Piece, group: Group) -> NDArray[np.bool_]:
-    """[queries, keys]: what each token sees, of the keys from the first that any of them sees."""
-    keys = np.arange(group.first_visible(piece.start), piece.end)
-    age = np.arange(piece.start, piece.end)[:, None] - keys
+    """[queries, keys]: what each token sees, of `keys_seen`."""
+    age = np.arange(piece.start, piece.end)[:, None] - np.arange(*keys_seen(piece, group))
     return (age >= 0) & (age < (group.window or piece.end))
 
 

@@ -11,7 +11,7 @@ from ...cache.pools import Pools
 from ..plan import Piece
 from . import codes, plain_delta
 from .access import CpuAccess
-from .addressing import Indexes, page_table, slots, visibility
+from .addressing import Indexes, keys_seen, page_table, slots, visibility
 from .interface import DeltaHeads, Heads
 from .plain import PlainOps
 
@@ -58,7 +58,7 @@ class CpuOps(PlainOps):
         if number not in self._views:
             self._views[number] = [
                 (
-                    slots(page_table(p, number), group, group.first_visible(p.start), p.end),
+                    slots(page_table(p, number), group, *keys_seen(p, group)),
                     ~visibility(p, group)[:, None],
                 )
                 for p in self.access.pieces

@@ -21,6 +21,7 @@ from .interface import (
     Activation,
     Balance,
     Compressor,
+    Delay,
     DeltaHeads,
     Heads,
     LatentHeads,
@@ -73,9 +74,7 @@ class FusedOps:
 
     def attend(self, qkv: mx.array, heads: Heads) -> mx.array:
         kernels, (key, pool) = self._kernels, self._find(heads.state)
-        tables = self._tables["attention"][key]
-        turns = self._turns(heads.rope) if heads.rope else None
-        queries = attention.rotate_and_store(kernels, qkv, heads, turns, tables["slots"], pool)
+        tables, queries = self._tables["attention"][key], self._rotate_and_store(qkv, heads)
         row = qkv.shape[0] - self._long_rows
         outputs = [attention.attend(kernels, queries, row, heads, pool, tables)] if row else []
         for piece in self._long[key]:
@@ -83,12 +82,21 @@ class FusedOps:
             row += piece.rows
         return mx.concatenate(outputs)
 
+    def store(self, qkv: mx.array, heads: Heads) -> mx.array:
+        return self._rotate_and_store(qkv, heads).flatten(1)
+
+    def shift(self, x: mx.array, delay: Delay) -> mx.array:
+        return latent.shift(self._kernels, x, self._vectors(delay.state), stores=True)
+
+    def recall(self, like: mx.array, delay: Delay) -> mx.array:
+        return latent.shift(self._kernels, like, self._vectors(delay.state), stores=False)
+
     def delta_net(self, projected: mx.array, heads: DeltaHeads) -> mx.array:
-        kernels, runs = self._kernels, self._tables["runs"]
+        kernels, tables = self._kernels, self._tables["fixed"]
         key, pool = self._find(heads.tail_state)
-        mixed = delta.convolve(kernels, projected, heads, runs[key], pool)
+        mixed = delta.convolve(kernels, projected, heads, tables[key], pool)
         key, pool = self._find(heads.matrix_state)
-        recalled = delta.delta_rule(kernels, projected, mixed, heads, runs[key], pool)
+        recalled = delta.delta_rule(kernels, projected, mixed, heads, tables[key], pool)
         return delta.norm_and_gate(kernels, projected, recalled, heads)
 
     def turn_tails(self, x: mx.array, rope: Rope, direction: int = 1) -> mx.array:
@@ -115,6 +123,14 @@ class FusedOps:
 
     def balance(self, logits: mx.array, balance: Balance) -> tuple[mx.array, mx.array, mx.array]:
         return latent.balance(self._kernels, logits, balance)
+
+    def _rotate_and_store(self, qkv: mx.array, heads: Heads) -> mx.array:
+        key, pool = self._find(heads.state)
+        slots, turns = (
+            self._tables["attention"][key]["slots"],
+            heads.rope and self._turns(heads.rope),
+        )
+        return attention.rotate_and_store(self._kernels, qkv, heads, turns, slots, pool)
 
     def _compress(self, pooled: mx.array, compressor: Compressor) -> latent.Vectors:
         tails = latent.store(self._kernels, pooled, self._vectors(compressor.tail_state))

@@ -109,6 +109,13 @@ class LatentHeads:
 
 
 @dataclass(frozen=True)
+class Delay:
+    """Hands each token's vector to the next token. Its state's rows have a window of two."""
+
+    state: int
+
+
+@dataclass(frozen=True)
 class Balance:
     streams: int
     iterations: int
@@ -149,6 +156,18 @@ class Ops(Protocol):
 
         Columns past the heads' own are ignored.
         """
+        ...
+
+    def store(self, qkv: mx.array, heads: Heads) -> mx.array:
+        """`attend` without the attending. The result is the queries, a row for each token."""
+        ...
+
+    def shift(self, x: mx.array, delay: Delay) -> mx.array:
+        """Store `x`, and give each row the one before it in its sequence, or zeros."""
+        ...
+
+    def recall(self, like: mx.array, delay: Delay) -> mx.array:
+        """For each row, what `shift` has stored for the token before. `like` sets the order."""
         ...
 
     def delta_net(self, projected: mx.array, heads: DeltaHeads) -> mx.array:

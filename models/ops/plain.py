@@ -11,13 +11,14 @@ from ..layers.rope import Rope
 from ..plan import Piece
 from . import plain_delta, plain_latent
 from .access import Access
-from .addressing import visibility
+from .addressing import keys_seen, visibility
 from .dense_attention import dense_attention
 from .interface import (
     SILU,
     Activation,
     Balance,
     Compressor,
+    Delay,
     DeltaHeads,
     Heads,
     LatentHeads,
@@ -79,6 +80,25 @@ class PlainOps:
         return (terms * shares[..., None]).sum(axis=1).astype(outputs.dtype)
 
     def attend(self, qkv: mx.array, heads: Heads) -> mx.array:
+        return self.attend_to_stored(self._rotate_and_store(qkv, heads), heads).flatten(1)
+
+    def store(self, qkv: mx.array, heads: Heads) -> mx.array:
+        queries = self._rotate_and_store(qkv, heads)
+        self.access.finish(heads.state)
+        return queries.flatten(1)
+
+    def shift(self, x: mx.array, delay: Delay) -> mx.array:
+        self.access.write_rows(delay.state, x)
+        return self.recall(x, delay)
+
+    def recall(self, like: mx.array, delay: Delay) -> mx.array:
+        parts: list[mx.array] = []
+        for piece in self.access.pieces:
+            rows = self.access.read_rows(delay.state, piece, max(0, piece.start - 1), piece.end - 1)
+            parts.append(rows if piece.start else mx.concatenate([mx.zeros_like(like[:1]), rows]))
+        return mx.concatenate(parts)
+
+    def _rotate_and_store(self, qkv: mx.array, heads: Heads) -> mx.array:
         used = qkv[:, : (heads.queries + heads.projections * heads.kv) * heads.size]
         parts = mx.unflatten(used.astype(mx.float32), 1, (-1, heads.size))
         queries = self._norm_and_rotate(parts[:, : heads.queries], heads.query_norm, heads.rope)
@@ -88,13 +108,13 @@ class PlainOps:
             if heads.norms_values and heads.key_norm:
                 values = mx.fast.rms_norm(values, None, heads.key_norm.epsilon)
             self.access.write_rows(heads.state, mx.stack([keys, values], axis=1).astype(qkv.dtype))
-        return self.attend_to_stored(queries.astype(qkv.dtype), heads).flatten(1)
+        return queries.astype(qkv.dtype)
 
     def attend_to_stored(self, queries: mx.array, heads: Heads) -> mx.array:
         group, outputs = self.access.group(heads.state), list[mx.array]()
         for piece, rows in self.access.with_rows():
-            first = group.first_visible(piece.start)
-            seen = mx.moveaxis(self.access.read_rows(heads.state, piece, first, piece.end), 0, 2)
+            stored = self.access.read_rows(heads.state, piece, *keys_seen(piece, group))
+            seen = mx.moveaxis(stored, 0, 2)
             output = dense_attention(
                 queries[rows],
                 seen[:1],

@@ -1,7 +1,7 @@
 """The gated delta net in plain MLX."""
 
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import mlx.core as mx
 
@@ -15,8 +15,8 @@ Rule = Callable[..., tuple[mx.array, mx.array]]
 
 def delta_net(access: Access, projected: mx.array, heads: DeltaHeads, rule: Rule) -> mx.array:
     key_width, value_width = heads.keys * heads.key_size, heads.values * heads.value_size
-    edges = accumulate([2 * key_width + value_width, value_width, heads.values, heads.values])
-    channels, z, b, a, _ = mx.split(projected.astype(mx.float32), list(edges), axis=1)
+    columns = accumulate([2 * key_width + value_width, value_width, heads.values, heads.values])
+    channels, z, b, a, _ = mx.split(projected.astype(mx.float32), list(columns), axis=1)
     *pair, values = mx.split(_convolve(access, channels, heads), [key_width, 2 * key_width], axis=1)
     queries, keys = (_unit(mx.unflatten(each, 1, (heads.keys, -1))) for each in pair)
     inputs = (
@@ -26,8 +26,11 @@ def delta_net(access: Access, projected: mx.array, heads: DeltaHeads, rule: Rule
         mx.exp(-heads.rates * mx.logaddexp(a + heads.step_bias, 0)),
         mx.sigmoid(b),
     )
-    starts = zip(access.with_rows(), access.read_fixed(heads.matrix_state), strict=True)
-    results = [rule(*(each[rows] for each in inputs), matrices) for (_, rows), matrices in starts]
+    results: list[tuple[mx.array, mx.array]] = []
+    for start, edges in access.read_fixed(heads.matrix_state):
+        for first, end in pairwise(edges):
+            matrices = start if first == edges[0] else results[-1][1]
+            results.append(rule(*(each[first:end] for each in inputs), matrices))
     access.write_fixed(heads.matrix_state, [matrices for _, matrices in results])
     normed = heads.norm(mx.concatenate([outputs for outputs, _ in results])).flatten(1)
     return (normed * z * mx.sigmoid(z)).astype(projected.dtype)
@@ -42,12 +45,11 @@ def delta_rule(*arrays: mx.array) -> tuple[mx.array, mx.array]:
 def _convolve(access: Access, channels: mx.array, heads: DeltaHeads) -> mx.array:
     sums: list[mx.array] = []
     tails: list[mx.array] = []
-    starts = zip(access.with_rows(), access.read_fixed(heads.tail_state), strict=True)
-    for (piece, rows), tail in starts:
-        inputs, count = mx.concatenate([tail, channels[rows]]), len(piece.tokens)
+    for tail, (first, *ends) in access.read_fixed(heads.tail_state):
+        inputs, count = mx.concatenate([tail, channels[first : ends[-1]]]), ends[-1] - first
         terms = [inputs[tap : tap + count] * heads.filters[tap] for tap in range(len(tail) + 1)]
         sums.append(sum(terms[1:], terms[0]))
-        tails.append(inputs[count:].astype(tail.dtype))
+        tails += [inputs[end - first :][: len(tail)].astype(tail.dtype) for end in ends]
     access.write_fixed(heads.tail_state, tails)
     mixed = mx.concatenate(sums)
     return mixed * mx.sigmoid(mixed)

@@ -49,14 +49,20 @@ class VectorTables(TypedDict):
     columns: int  # Room for the longest sequence's rows, if several tokens make one.
 
 
+class FixedTables(TypedDict):
+    """For a group of fixed state."""
+
+    runs: mx.array  # Threes: a piece's first row, its length, and the page that it reads.
+    saves: mx.array  # For each row, the page to write after it, or -1.
+
+
 class Tables(TypedDict):
     """Each group is in one of the three mappings, under its number as a string."""
 
     positions: mx.array
     attention: dict[str, AttentionTables]
     vectors: dict[str, VectorTables]
-    # For fixed state, fours: a piece's first row, its length, the page read, the page written.
-    runs: dict[str, mx.array]
+    fixed: dict[str, FixedTables]
 
 
 def is_long(piece: Piece) -> bool:
@@ -75,11 +81,11 @@ def build_tables(
 ) -> Tables:
     """`rows` may exceed the pieces' own; the rest are padding that reads and writes nothing."""
     positions = [at for piece in pieces for at in range(piece.start, piece.end)]
-    tables = Tables(positions=padded(positions, rows), attention={}, vectors={}, runs={})
+    tables = Tables(positions=padded(positions, rows), attention={}, vectors={}, fixed={})
     for number, group in enumerate(layout.groups):
         match group.declared:
             case FixedState():
-                tables["runs"][str(number)] = _runs(pieces, number, group, rows)
+                tables["fixed"][str(number)] = _fixed_tables(pieces, number, group, rows)
             case PagedRows(shape=(_,), tokens_per_row=rate):
                 tables["vectors"][str(number)] = _vector_tables(pieces, number, rate, rows)
             case PagedRows():
@@ -88,14 +94,17 @@ def build_tables(
     return tables
 
 
-def _runs(pieces: Sequence[Piece], number: int, group: Group, rows: int) -> mx.array:
-    runs: list[tuple[int, int, int, int]] = []
-    row = 0
+def _fixed_tables(pieces: Sequence[Piece], number: int, group: Group, rows: int) -> FixedTables:
+    runs: list[tuple[int, int, int]] = []
+    saves: list[int] = []
     for piece in pieces:
-        runs.append((row, len(piece.tokens), *fixed_pages(piece, number, group)))
-        row += len(piece.tokens)
-    runs += [(spare, 1, NO_PAGE, NO_PAGE) for spare in range(row, rows)]
-    return padded(runs)
+        read, written = fixed_pages(piece, number, group)
+        runs.append((len(saves), len(piece.tokens), read))
+        saves += [NO_PAGE] * (len(piece.tokens) - len(written)) + written
+    runs += [(spare, 1, NO_PAGE) for spare in range(len(saves), rows)]
+    # An empty run for each draft, so that a compiled step's shapes depend on its rows alone.
+    room = len(runs) + sum(piece.drafts for piece in pieces)
+    return FixedTables(runs=padded(runs, 3 * room), saves=padded(saves, rows, fill=NO_PAGE))
 
 
 def _vector_tables(pieces: Sequence[Piece], number: int, rate: int, rows: int) -> VectorTables:
@@ -121,8 +130,9 @@ def _attention_tables(
     reads: list[tuple[int, int, int]] = []
     table_start = 0
     for piece in short:
-        for position in range(piece.start, piece.end):
-            reads.append((table_start, group.first_visible(position), position + 1))
+        first, end = piece.sees or (0, piece.end)
+        for at in range(piece.start, piece.end):
+            reads.append((table_start, max(first, group.first_visible(at)), min(end, at + 1)))
         table_start += len(page_table(piece, number))
 
     short_rows = rows - sum(len(piece.tokens) for piece in pieces if is_long(piece))

@@ -186,10 +186,11 @@ def test_sound_kernels_are_chosen(monkeypatch):
         ("qwen3", "= slots[group_x];", "= slots[group_x] < 0 ? 0 : slots[group_x];", "padded att"),
         (
             "qwen3_next",
-            "runs[group_x * 4 + 3];",
-            "MAX(float(runs[group_x * 4 + 3]), 0.0f);",
+            "saves[row]",
+            "(saves[row] < 0 && page_read < 0 ? 0 : saves[row])",
             "padded",
         ),
+        ("qwen3_next", "saves[row] < 0", "saves[row] < 0 || row + 1 < end", "write of delta_net"),
         (
             "deepseek_v4",
             "start = token_starts[group_x], p",

@@ -44,6 +44,8 @@ def test_every_reply_is_right_whatever_happens_around_it(layout, seed):
         overlaps=chance.random() < 0.7,
         running=chance.choice([2, 64]),
         prefill_tokens=chance.choice([5, 32, 100]),
+        drafter=[None, "ngram", lambda position: chance.random() < 0.75][seed % 3],
+        depth=chance.choice([None, 1, 3, 7]),
     )
     scheduler = engine.scheduler
     limit = scheduler.cache.layout.longest_context(budget, 260)

@@ -17,7 +17,7 @@ def test_the_probes_pass_and_use_every_kernel(monkeypatch):
     monkeypatch.setattr(device, "check_kernels", partial(check_kernels, compiled=ON_GPU))
     gpu = dataclasses.replace(DEVICE, dialect=library.dialect)
     in_eight_bits = ["attention with 8-bit KV", "compressed attention with 8-bit KV"]
-    assert check_every_kernel(gpu) == dict.fromkeys([*PROBES, *in_eight_bits])
+    assert check_every_kernel(gpu) == dict.fromkeys([*PROBES, *in_eight_bits, "drafting"])
     bodies = {path.stem for path in Path(dialect.__file__).parent.glob("*.h")}
     unused = bodies - {name for name, *_ in library._made}
     assert all(name.startswith("prelude") for name in unused), unused

@@ -12,12 +12,15 @@ from treadle.cache.audit import audit
 from treadle.cache.index import PrefixCache
 from treadle.cache.layout import Layout
 from treadle.cache.pools import Pools
+from treadle.models.checkpoint.weights import Weights, read_tensors
 from treadle.models.device import open_device
+from treadle.models.drafters.load import build_drafter
 from treadle.models.forward import FusedForward, PlainForward
 from treadle.models.kernels.library import Kernels
 from treadle.models.load import load_model
 from treadle.models.ops.cpu import CpuOps
 from treadle.models.runner import Runner
+from treadle.scheduler.drafting import Drafting
 from treadle.scheduler.engine import Engine
 from treadle.scheduler.jobs import Submit
 from treadle.scheduler.policy import Limits, Scheduler
@@ -44,12 +47,37 @@ def forward_for(model, operations, kv_bits=16):
     )
 
 
-def engine_for(folder, operations, *, tokens=2048, chunk=2048, kv_bits=16):
-    """An engine whose cache can hold one sequence of `tokens`."""
-    model = load_model(folder, through_numpy=operations == "numpy")
+def model_for(folder, operations, draft=None):
+    """`draft` is a drafter's folder."""
+    through_numpy = operations == "numpy"
+    model = load_model(folder, through_numpy=through_numpy)
+    if draft is None:
+        return model
+    weights = Weights(read_tensors(draft), through_numpy=through_numpy)
+    return build_drafter(model, folder, draft, weights)
+
+
+def engine_for(
+    folder,
+    operations,
+    *,
+    tokens=2048,
+    chunk=2048,
+    kv_bits=16,
+    draft=None,
+    depth=3,
+    grammars=None,
+    **limits,
+):
+    """An engine whose cache can hold one sequence of `tokens`. `draft` may also be "ngram"."""
+    model = model_for(folder, operations, None if draft == "ngram" else draft)
     layout = Layout(model.states, kv_bits)
     scheduler = Scheduler(
-        PrefixCache(layout, layout.peak_bytes(tokens)), "test", Limits(prefill_tokens=chunk)
+        PrefixCache(layout, layout.peak_bytes(tokens)),
+        "test",
+        Limits(prefill_tokens=chunk, **limits),
+        grammars=grammars,
+        drafting=draft and Drafting(looks_up=draft == "ngram", depth=depth),
     )
     # A clock that stands still makes chunks depend on the limit alone.
     return Engine(

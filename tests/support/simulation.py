@@ -10,6 +10,7 @@ from itertools import pairwise
 from treadle.cache.index import PrefixCache
 from treadle.cache.layout import Alias, FixedState, Layout, PagedRows
 from treadle.models.plan import Outcome, Score
+from treadle.scheduler.drafting import Drafting
 from treadle.scheduler.engine import Engine
 from treadle.scheduler.policy import Limits, Scheduler
 
@@ -51,9 +52,13 @@ class SimulatedStep:
 
 
 class SimulatedDevice:
-    """A step takes `step_seconds`, and `token_seconds` for each token, on a clock of its own."""
+    """A step takes `step_seconds`, and `token_seconds` for each token, on a clock of its own.
 
-    def __init__(self, layout, overlaps, step_seconds, token_seconds):
+    Given `is_right`, it drafts: the true token wherever that says so of the position.
+    """
+
+    def __init__(self, layout, overlaps, step_seconds, token_seconds, is_right=None):
+        self.is_right, self.vocabulary = is_right, VOCABULARY
         self.layout, self.overlaps = layout, overlaps
         self.step_seconds, self.token_seconds = step_seconds, token_seconds
         self.pools = [[] for _ in layout.groups]
@@ -69,25 +74,32 @@ class SimulatedDevice:
                 pool[new] = pool[old]
             pool[:] = pool[: order.capacity] + [{} for _ in range(order.capacity - len(pool))]
         outcomes = [self._compute(piece) for piece in plan.pieces]
-        self._picks = [each.token for each in outcomes if each.token is not None] or self._picks
+        self._picks = [token for each in outcomes for token in each.tokens] or self._picks
         tokens = sum(len(piece.tokens) for piece in plan.pieces)
         cost = self.step_seconds + tokens * self.token_seconds
         self._free_at = max(self.now, self._free_at) + cost
         return SimulatedStep(self, outcomes, self._free_at)
 
     def _compute(self, piece):
-        tokens = piece.tokens if piece.follows is None else [self._picks[piece.follows]]
-        ends = {
-            self._advance(group, pool, array("i", table), piece.start, tokens)
-            for group, pool, table in zip(self.layout.groups, self.pools, piece.tables, strict=True)
+        tokens = list(piece.tokens)
+        if piece.follows is not None:
+            tokens[0] = self._picks[piece.follows]
+        runs = {
+            tuple(self._advance(number, piece, tokens)) for number in range(len(self.layout.groups))
         }
-        assert len(ends) == 1, "the groups hold different histories"
+        assert len(runs) == 1, "the groups hold different histories"
+        picks = [state % self.vocabulary for state in runs.pop()[len(tokens) - piece.picks :]]
+        wrong = (at for at in range(piece.drafts) if picks[at] != tokens[at + 1])
         return Outcome(
-            token=ends.pop() % VOCABULARY if piece.draw else None,
+            tokens=picks[: next(wrong, piece.drafts) + 1],
             target_scores=[Score(target, []) for target in piece.targets],
         )
 
-    def _advance(self, group, pool, table, start, tokens):
+    def _advance(self, number, piece, tokens):
+        """Yields the state after each token. If it drafts, it fills the drafts in."""
+        group, pool, start = self.layout.groups[number], self.pools[number], piece.start
+        table, trail = array("i", piece.tables[number]), piece.trails.get(number)
+
         def page(position):
             number = table[position // group.page_tokens]
             assert number >= 0, "a page that is needed is not held"
@@ -96,7 +108,7 @@ class SimulatedDevice:
         is_fixed = isinstance(group.state, FixedState)
         state = 0
         if is_fixed and start:
-            state, covers = page(start - 1)["state"]
+            state, covers = (pool[trail[0]] if trail else page(start - 1))["state"]
             assert covers == start, "fixed state is from another position"
         elif start:
             first = min(group.first_visible(start), start - 1)
@@ -104,20 +116,38 @@ class SimulatedDevice:
             for (_, earlier), (parent, _) in pairwise(rows):
                 assert earlier == parent, "rows are from different sequences"
             state = rows[-1][1]
-        for position, token in enumerate(tokens, start):
-            parent, state = state, extend(state, token)
+        for row, position in enumerate(range(start, piece.end)):
+            if row and piece.drafts and self.is_right and number == 0:
+                tokens[row] = (state + (not self.is_right(position))) % self.vocabulary
+            parent, state = state, extend(state, tokens[row])
             if not is_fixed:
                 page(position)[position % group.page_tokens] = parent, state
-        if is_fixed:
-            page(start + len(tokens) - 1)["state"] = state, start + len(tokens)
-        return state
+            elif trail:
+                pool[trail[row + 1]]["state"] = state, position + 1
+            yield state
+        if is_fixed and not trail:
+            page(piece.end - 1)["state"] = state, piece.end
 
 
 def simulated_engine(
-    layout="full", *, budget=10**7, overlaps=True, step_seconds=0.01, token_seconds=1e-4, **limits
+    layout="full",
+    *,
+    budget=10**7,
+    overlaps=True,
+    step_seconds=0.01,
+    token_seconds=1e-4,
+    drafter=None,
+    depth=None,
+    **limits,
 ):
-    layout = Layout(LAYOUTS[layout])
-    device = SimulatedDevice(layout, overlaps, step_seconds, token_seconds)
-    cache = PrefixCache(layout, budget)
-    scheduler = Scheduler(cache, "simulated", Limits(**limits), clock=lambda: device.now)
+    """`drafter` is "ngram", or says of a position whether the device's draft for it is right."""
+    layout, is_right = Layout(LAYOUTS[layout]), drafter if callable(drafter) else None
+    device = SimulatedDevice(layout, overlaps, step_seconds, token_seconds, is_right)
+    scheduler = Scheduler(
+        PrefixCache(layout, budget),
+        "simulated",
+        Limits(**limits),
+        clock=lambda: device.now,
+        drafting=drafter and Drafting(looks_up=not is_right, depth=depth),
+    )
     return Engine(scheduler, device, clock=lambda: device.now), device

@@ -1,0 +1,112 @@
+"""Gemma 4's assistant: a few narrow layers that have only queries, and read the target's pages."""
+
+import mlx.core as mx
+from msgspec import Struct
+
+from ...cache.layout import PagedRows
+from ..checkpoint.folder import CheckpointError, Json, parse, text_settings
+from ..checkpoint.weights import Weights
+from ..families import gemma3, gemma4
+from ..layers.builder import Builder, Count
+from ..layers.linear import Matrix
+from ..model import Model
+from ..ops.interface import Ops
+from ..plan import Piece
+from .base import Drafter, Guess
+from .fit import declare_last_hidden, require_equal
+
+# All of a round's queries stand at one position, counted here from the token that has been picked
+# and not yet computed. transformers has 0, and Ollama -1. It bears on acceptance alone.
+QUERY_POSITION = 0
+
+
+class Config(Struct, kw_only=True):
+    backbone_hidden_size: Count = 1536
+    use_ordered_embeddings: bool = False
+    num_centroids: Count = 2048
+    centroid_intermediate_top_k: Count = 32
+
+
+class Centroids:
+    """Scores only the tokens of the few clusters whose centroids score best."""
+
+    def __init__(self, config: Config, builder: Builder[gemma4.Config], head: Matrix) -> None:
+        weights, count = builder.weights, config.num_centroids
+        self._head, self._chosen = head, config.centroid_intermediate_top_k
+        self._vocab_size = size = builder.config.vocab_size
+        if size % count or self._chosen > count:
+            raise CheckpointError(
+                f"config.json: {size} tokens do not make {count} equal clusters "
+                f"of which {self._chosen} can be chosen"
+            )
+        self._centroids = weights.matrix("masked_embedding.centroids", count, builder.width)
+        ordering = weights.indexes("masked_embedding.token_ordering", (size,), size)
+        self._clusters = mx.unflatten(ordering, 0, (count, -1))
+
+    def __call__(self, x: mx.array, /) -> mx.array:
+        best = mx.argpartition(self._centroids(x), -self._chosen, axis=1)[:, -self._chosen :]
+        tokens = self._clusters[best].flatten(1)
+        scores = (self._head.rows(tokens) @ x[..., None]).flatten(1)
+        others = mx.full((len(x), self._vocab_size), -mx.inf, scores.dtype)
+        return mx.put_along_axis(others, tokens, scores, axis=1)
+
+
+class Assistant(Drafter):
+    name = "assistant"
+
+    def __init__(self, target: Model, fields: Json, weights: Weights) -> None:
+        super().__init__(target)
+        if not isinstance(target, gemma3.Gemma) or not isinstance(target.config, gemma4.Config):
+            raise CheckpointError("an assistant drafts only for Gemma 4")
+        own, text = parse(fields, Config), text_settings(fields)
+        shares_all = {"num_kv_shared_layers": text.get("num_hidden_layers")}
+        config = gemma4.read_config(text | shares_all | {"hidden_size_per_layer_input": 0})
+        width = target.config.hidden_size
+        require_equal("backbone_hidden_size", own.backbone_hidden_size, width)
+        require_equal("vocab_size", config.vocab_size, target.vocab_size)
+        builder = Builder(config, weights)
+        builder.states += target.states
+        blocks = gemma4.build_blocks(builder, text, _lenders(target, config), QUERY_POSITION)
+        self._embed, self._stack = target.embed, gemma3.Gemma(builder, blocks)
+        self._before = weights.matrix("pre_projection", builder.width, 2 * width)
+        self._after = weights.matrix("post_projection", width, builder.width)
+        head = self._stack.head
+        self._head = Centroids(own, builder, head) if own.use_ordered_embeddings else head
+        self._last_hidden = declare_last_hidden(builder, width)
+        self.states = builder.states
+
+    def follow(self, tokens: mx.array, hidden: mx.array, ops: Ops) -> mx.array:
+        return ops.shift(hidden, self._last_hidden)
+
+    def first_guess(self, tokens: mx.array, ops: Ops) -> Guess:
+        embedded = self._embed(tokens)
+        return self._guess(embedded, ops.recall(embedded, self._last_hidden), ops)
+
+    def next_guess(self, tokens: mx.array, carried: mx.array, ops: Ops) -> Guess:
+        return self._guess(self._embed(tokens), carried, ops)
+
+    def piece(self, checked: Piece, ahead: int) -> Piece:
+        return Piece(
+            start=checked.start, tokens=[0], tables=checked.tables, sees=(0, checked.start)
+        )
+
+    def _guess(self, embedded: mx.array, hidden: mx.array, ops: Ops) -> Guess:
+        x = self._before(mx.concatenate([embedded, hidden], axis=1))
+        x = self._stack.through_blocks(x, [None] * len(self._stack.blocks), ops)
+        return self._head(x), self._after(x)
+
+
+def _lenders(target: Model, config: gemma4.Config) -> dict[gemma4.Kind, int]:
+    """The target's last state of each kind, which must be the kinds that the assistant reads."""
+    lenders: dict[gemma4.Kind, int] = {
+        (state.window, *state.shape[1:3]): number
+        for number, state in enumerate(target.states)
+        if isinstance(state, PagedRows)
+    }
+    wanted = {config.kind(layer) for layer in range(config.num_hidden_layers)}
+    if missing := wanted - lenders.keys():
+        raise CheckpointError(
+            f"it reads layers whose window, KV heads and head size are {missing.pop()}, "
+            f"and the model's are {' and '.join(map(str, lenders))}"
+        )
+    return {kind: lenders[kind] for kind in wanted}

@@ -1,0 +1,56 @@
+"""What the runner needs from a drafter that runs on the device.
+
+A drafter keeps nothing between steps but pages, which it declares after its target's own. What a
+page holds must depend on the tokens up to its end alone, since those name it. So drafts need no
+special case at a prefix hit, a preemption or a rejection.
+"""
+
+from abc import ABC, abstractmethod
+
+import mlx.core as mx
+
+from ..model import Model
+from ..ops.interface import Ops
+from ..plan import Piece
+
+# Logits over the target's vocabulary, and what the next guess starts from.
+Guess = tuple[mx.array, mx.array]
+
+
+class Drafter(ABC):
+    """It stands in for its target, as a `Model` with more states and the same logits."""
+
+    name: str
+
+    def __init__(self, target: Model) -> None:
+        self._target = target
+        self.states = target.states
+        self.vocab_size, self.max_positions = target.vocab_size, target.max_positions
+
+    def hidden(self, tokens: mx.array, ops: Ops) -> mx.array:
+        hidden = self._target.hidden(tokens, ops)
+        # Changes no value, but puts whatever takes the result after the drafter's pool writes.
+        return mx.where(self.follow(tokens, hidden, ops)[:, :1], hidden, hidden)
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        return self._target.logits(hidden)
+
+    @abstractmethod
+    def follow(self, tokens: mx.array, hidden: mx.array, ops: Ops) -> mx.array:
+        """Write its own states for the target's rows. The result must stem from the writes."""
+
+    @abstractmethod
+    def first_guess(self, tokens: mx.array, ops: Ops) -> Guess:
+        """For each sequence, from its last token, which the target has not computed yet."""
+
+    @abstractmethod
+    def next_guess(self, tokens: mx.array, carried: mx.array, ops: Ops) -> Guess:
+        """From the last draft."""
+
+    def piece(self, checked: Piece, ahead: int) -> Piece:
+        """Where it stands after `ahead` drafts. It may write what checking them writes again."""
+        trails = {
+            number: [trail[-1] if ahead else trail[0], trail[-1]]
+            for number, trail in checked.trails.items()
+        }
+        return Piece(start=checked.start + ahead, tokens=[0], tables=checked.tables, trails=trails)

@@ -1,0 +1,44 @@
+"""Tells drafters' checkpoints apart. It needs no MLX, so the daemon can look for one."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from ..checkpoint.folder import Json, text_settings, weight_files
+from ..families import module_for
+
+OFF, LOOKUP = "off", "ngram"
+_ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
+_HEAD = re.compile(r"((.*\.)?mtp\.)?fc\.weight")
+
+
+def is_assistant(config: Json) -> bool:
+    return config.get("model_type") in _ASSISTANTS
+
+
+def vet_drafter(config: Json) -> None:
+    """Refuse what is neither a model nor made to draft for one."""
+    if not is_assistant(config) and not str(config.get("model_type")).endswith("_mtp"):
+        module_for(config)
+
+
+def is_assistant_of(config: Json, target: Json) -> bool:
+    text = text_settings(target)
+    return (
+        is_assistant(config)
+        and str(text.get("model_type")).startswith("gemma4")
+        and config.get("backbone_hidden_size") == text.get("hidden_size")
+    )
+
+
+def has_head(tensor_names: Iterable[str]) -> bool:
+    return any(map(_HEAD.fullmatch, tensor_names))
+
+
+def ships_head(folder: Path) -> bool:
+    files = [file for file in weight_files(folder) if file.suffix == ".safetensors"]
+    headers: list[Any] = [safe_open(file, "numpy") for file in files]
+    return any(has_head(header.keys()) for header in headers)

@@ -1,0 +1,93 @@
+"""Qwen's multi-token prediction head: one more block, between the target's embedding and head.
+
+It joins a token with the target's hidden state at the token before. Its references file that row
+under the earlier position. Here it goes under the later, so that no page depends on a token past
+its end; the first position then has no row worth reading.
+"""
+
+import mlx.core as mx
+from msgspec.structs import replace
+
+from ..checkpoint.folder import CheckpointError, Json, text_settings
+from ..checkpoint.weights import Weights
+from ..families import qwen3_moe, qwen3_next
+from ..layers.attention import Attention
+from ..layers.builder import Builder
+from ..layers.decoder import Block, Decoder
+from ..model import Model
+from ..ops.interface import Ops
+from ..plan import Piece
+from .base import Drafter, Guess
+from .fit import declare_last_hidden, require_equal
+
+
+class MtpHead(Drafter):
+    name = "mtp"
+
+    def __init__(self, target: Model, fields: Json, weights: Weights) -> None:
+        super().__init__(target)
+        if not isinstance(target, Decoder) or not isinstance(target.config, qwen3_next.Config):
+            raise CheckpointError("an MTP head drafts only for Qwen3-Next, Qwen3.5 and Qwen3.6")
+        config, width = target.config, target.config.hidden_size
+        builder = Builder(config, weights, shifts_norms=_keep_the_head(weights))
+        builder.states += target.states
+        require_equal("hidden size", (weights.shape_of("mtp.norm.weight") or (width,))[0], width)
+        vocab_size = text_settings(fields).get("vocab_size", target.vocab_size)
+        require_equal("vocab_size", vocab_size, target.vocab_size)
+        ropes = [
+            b.attention.heads.rope for b in target.blocks if isinstance(b.attention, Attention)
+        ]
+        if not ropes or not ropes[0]:
+            raise CheckpointError("the model has no full attention for the head's to take after")
+        self._embedding, name = target.embedding, "mtp.layers.0"
+        self._token_norm = builder.norm("mtp.pre_fc_norm_embedding")
+        self._hidden_norm = builder.norm("mtp.pre_fc_norm_hidden")
+        self._join = weights.matrix("mtp.fc", width, 2 * width)
+        style = qwen3_next.gated_style(config, ropes[0])
+        self._attention = Attention(builder, f"{name}.self_attn", style)
+        mlp = qwen3_moe.feed_forward(builder, config.num_hidden_layers - 1, f"{name}.mlp")
+        self._block = Block(builder, name, self._attention, mlp)
+        self._norm = builder.norm("mtp.norm")
+        self._last_hidden = declare_last_hidden(builder, width)
+        self.states = builder.states
+
+    def follow(self, tokens: mx.array, hidden: mx.array, ops: Ops) -> mx.array:
+        """Keys and values are all that later tokens need, and cost little of the block."""
+        x = self._joined(self._embedding.rows(tokens), ops.shift(hidden, self._last_hidden))
+        return ops.store(self._attention.qkv(self._block.attention_norm(x)), self._attention.heads)
+
+    def first_guess(self, tokens: mx.array, ops: Ops) -> Guess:
+        embedded = self._embedding.rows(tokens)
+        return self._guess(embedded, ops.recall(embedded, self._last_hidden), ops)
+
+    def next_guess(self, tokens: mx.array, carried: mx.array, ops: Ops) -> Guess:
+        return self._guess(self._embedding.rows(tokens), carried, ops)
+
+    def piece(self, checked: Piece, ahead: int) -> Piece:
+        piece = super().piece(checked, ahead)
+        return replace(piece, sees=(1, piece.end))
+
+    def _guess(self, embedded: mx.array, hidden: mx.array, ops: Ops) -> Guess:
+        x = self._joined(embedded, hidden)
+        hidden = ops.add_norm(*self._block(mx.zeros_like(x), x, ops), self._norm)[1]
+        return self.logits(hidden), hidden
+
+    def _joined(self, embedded: mx.array, hidden: mx.array) -> mx.array:
+        parts = [self._token_norm(embedded), self._hidden_norm(hidden)]
+        return self._join(mx.concatenate(parts, axis=1))
+
+
+def _keep_the_head(weights: Weights) -> bool:
+    """Leaves the head's tensors alone, all under `mtp.`, and tells whether its norms are raw.
+
+    Beside a trunk they are as the trunk's. Alone, only a converted head has lost its prefix.
+    """
+    filters = weights.matching(r"\.linear_attn\.conv1d\.weight$")
+    is_raw = qwen3_next.are_raw(weights.shape_of(filters[0])) if filters else True
+    if "fc.weight" in weights:
+        weights.rename("^", "mtp.")
+        is_raw = False
+    weights.skip(r"^(?!(.*\.)?mtp\.)")
+    weights.rename(r"^.*\.mtp\.", "mtp.")
+    qwen3_moe.respell_experts(weights)
+    return is_raw

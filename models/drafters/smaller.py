@@ -1,0 +1,74 @@
+"""A smaller model with the same vocabulary. It computes every token that its target does."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any, cast
+
+import mlx.core as mx
+
+from ...cache.layout import Alias
+from ..model import Model
+from ..ops.interface import Compressor, DeltaHeads, Heads, LatentHeads, Ops
+from .base import Drafter, Guess
+
+_STATEFUL = (Heads, DeltaHeads, LatentHeads, Compressor)
+
+
+class SmallerModel(Drafter):
+    """The two may pad their vocabularies to different sizes."""
+
+    name = "model"
+
+    def __init__(self, target: Model, own: Model) -> None:
+        super().__init__(target)
+        self._own, offset = own, len(target.states)
+        self.states = [
+            *target.states,
+            *(
+                Alias(each.source + offset) if isinstance(each, Alias) else each
+                for each in own.states
+            ),
+        ]
+
+        @cache
+        def renumbered(layer: Any) -> Any:
+            fields = cast(dict[str, Any], vars(layer)).items()
+            states = {key: n + offset for key, n in fields if key.endswith("state")}
+            parts = {key: renumbered(part) for key, part in fields if isinstance(part, _STATEFUL)}
+            return replace(layer, **states, **parts)
+
+        self._renumbered = renumbered
+
+    def follow(self, tokens: mx.array, hidden: mx.array, ops: Ops) -> mx.array:
+        return self._hidden(tokens, ops)
+
+    def first_guess(self, tokens: mx.array, ops: Ops) -> Guess:
+        hidden = self._hidden(tokens, ops)
+        logits = self._own.logits(hidden)[:, : self.vocab_size]
+        if lacking := self.vocab_size - logits.shape[1]:
+            logits = mx.pad(logits, [(0, 0), (0, lacking)], constant_values=-mx.inf)
+        return logits, hidden
+
+    def next_guess(self, tokens: mx.array, carried: mx.array, ops: Ops) -> Guess:
+        return self.first_guess(tokens, ops)
+
+    def _hidden(self, tokens: mx.array, ops: Ops) -> mx.array:
+        known = mx.minimum(tokens, self._own.vocab_size - 1)
+        return self._own.hidden(known, cast(Ops, _RenumberedOps(ops, self._renumbered)))
+
+
+class _RenumberedOps:
+    """For a model that numbered its states from 0, though they come after another's."""
+
+    def __init__(self, ops: Ops, renumbered: Callable[[Any], Any]) -> None:
+        self._ops, self._renumbered = ops, renumbered
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(*given: Any) -> Any:
+            own = (
+                self._renumbered(each) if isinstance(each, _STATEFUL) else each for each in given
+            )
+            return getattr(self._ops, name)(*own)
+
+        return call

@@ -1,0 +1,118 @@
+"""Which sequences draft in a step, and how deep: whatever promises the most tokens a second.
+
+A sequence whose drafts are accepted at rate p gains p + p^2 + ... + p^d tokens from d of them.
+Depth never changes a reply, since a draft is kept only if it is the model's own pick.
+"""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from ..models.drafters.lookup import Lookup
+from ..models.plan import Plan
+from .sequence import Sequence
+from .step_costs import Load, StepCosts
+
+_FIRST_RATE = 0.6
+_PRIOR_TRIALS = 2  # What all sequences' rate weighs in a single one's.
+_OWN_MEMORY, _SHARED_MEMORY = 0.95, 0.99  # What a trial's weight shrinks by with each later one.
+_LEAST_SPEED_UP = 1.03
+# A lookup that is less likely than this to gain a token is not worth its rows.
+_LEAST_PROMISE = 0.15
+# Only drafting measures a drafter's rate, so a single draft is tried after this many plain steps.
+_PROBE_EVERY = 64
+
+
+@dataclass
+class _Rate:
+    memory: float
+    hits: float = 0.0
+    trials: float = 0.0
+
+    def note(self, is_hit: bool) -> None:
+        self.hits = self.hits * self.memory + is_hit
+        self.trials = self.trials * self.memory + 1
+
+    def given(self, prior: float) -> float:
+        return (self.hits + prior * _PRIOR_TRIALS) / (self.trials + _PRIOR_TRIALS)
+
+
+@dataclass
+class _Record:
+    rate: _Rate
+    lookup: Lookup | None
+
+
+class Drafting:
+    """With `looks_up` drafts come from the sequence's own text, and otherwise from the device."""
+
+    def __init__(self, *, looks_up: bool, depth: int | None = None) -> None:
+        self._looks_up, self._fixed_depth = looks_up, depth
+        self._costs = StepCosts()
+        self._shared_rate = _Rate(_SHARED_MEMORY)
+        self._records = WeakKeyDictionary[Sequence, _Record]()
+        self._plain_steps = 0  # Since the last step with drafts.
+
+    def propose(self, decoding: list[Sequence]) -> dict[Sequence, list[int]]:
+        """The drafts of those that should draft. Zeros stand for those that the device makes."""
+        rates = {each: rate for each in decoding if (rate := self._rate_of(each)) is not None}
+        depth = self._fixed_depth
+        if depth is None:
+            depth = self._best_depth(decoding, rates) if rates else 0
+        if not depth:
+            return {}
+        return {each: self._drafts(each, min(depth, each.room_for_drafts)) for each in rates}
+
+    def note_round(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        if not self._looks_up:
+            self._note(self._records[sequence], [True] * accepted + [False] * (accepted < drafted))
+
+    def note_step(self, plan: Plan, seconds: float | None) -> None:
+        depths = [piece.drafts for piece in plan.pieces if piece.drafts]
+        self._plain_steps = 0 if depths else self._plain_steps + 1
+        # The first plain step after a round also pays for starting to overlap again.
+        if seconds is not None and plan.only_decodes and self._plain_steps != 1:
+            load = Load.of([piece.start for piece in plan.pieces])
+            self._costs.record(load, len(depths), max(depths, default=0), seconds)
+
+    def _rate_of(self, sequence: Sequence) -> float | None:
+        """None if it has nothing to draft."""
+        if not (record := self._records.get(sequence)):
+            lookup = Lookup(sequence.chain.tokens) if self._looks_up else None
+            record = self._records[sequence] = _Record(_Rate(_OWN_MEMORY), lookup)
+        if record.lookup:
+            # A lookup's rate is known without drafting, so a useless one costs no rows.
+            self._note(record, record.lookup.catch_up())
+            if not record.lookup.has_match:
+                return None
+        rate = record.rate.given(self._shared_rate.given(_FIRST_RATE))
+        is_hopeless = self._looks_up and rate * self._odds(sequence, rate) < _LEAST_PROMISE
+        if not sequence.room_for_drafts or (is_hopeless and self._fixed_depth is None):
+            return None
+        return rate
+
+    def _odds(self, sequence: Sequence, rate: float) -> float:
+        """A lookup cannot see a pick that is under way, and has to guess that one too."""
+        return rate**sequence.awaited if self._looks_up else 1.0
+
+    def _best_depth(self, decoding: list[Sequence], rates: dict[Sequence, float]) -> int:
+        load = Load.of([each.length - 1 for each in decoding])
+        if not (costs := self._costs.in_plain_steps(load, len(rates))):
+            return 0
+        prospects = [(p, self._odds(each, p), each.room_for_drafts) for each, p in rates.items()]
+        best, best_speed_up, tokens = 0, _LEAST_SPEED_UP, float(len(decoding))
+        for depth in range(1, len(costs)):
+            tokens += sum(odds * p**depth for p, odds, room in prospects if depth <= room)
+            if (speed_up := tokens / len(decoding) / costs[depth]) > best_speed_up:
+                best, best_speed_up = depth, speed_up
+        could_pay = costs[1] * _LEAST_SPEED_UP < 2
+        return best or int(not self._looks_up and could_pay and self._plain_steps >= _PROBE_EVERY)
+
+    def _drafts(self, sequence: Sequence, count: int) -> list[int]:
+        if lookup := self._records[sequence].lookup:
+            return lookup.guesses(sequence.awaited + count)[sequence.awaited :]
+        return [0] * count
+
+    def _note(self, record: _Record, verdicts: list[bool]) -> None:
+        for is_hit in verdicts:
+            record.rate.note(is_hit)
+            self._shared_rate.note(is_hit)

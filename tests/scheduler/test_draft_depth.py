@@ -1,0 +1,89 @@
+"""Depth follows acceptance and cost, on a simulated device with a clock of its own."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from support.engines import run, tokens_of
+from support.simulation import simulated_engine, true_reply
+from treadle.scheduler.jobs import Submit
+
+# A step's seconds, and each token's: bound by reading the weights, or by arithmetic from 8 rows on.
+ROOMY, FULL = (0.01, 2e-4), (0.002, 1e-3)
+
+
+def right_at_rate(rate):
+    chance = random.Random(0)
+    return lambda position: chance.random() < rate
+
+
+def decode(drafter, streams=1, costs=ROOMY, depth=None, tokens=600, vocabulary=50):
+    """Tokens a second, and how many steps had each depth."""
+    engine, device = simulated_engine(
+        "window", step_seconds=costs[0], token_seconds=costs[1], drafter=drafter, depth=depth
+    )
+    device.vocabulary = vocabulary
+    for number in range(streams):
+        engine.scheduler.add(Submit(id=number, prompt=[number], max_tokens=tokens))
+    while not engine.is_idle:
+        engine.advance()
+    depths = Counter(max(piece.drafts for piece in plan.pieces) for plan in device.plans)
+    return streams * tokens / device.now, depths
+
+
+@pytest.mark.parametrize(("rate", "costs"), [(0.9, ROOMY), (0.6, (0.01, 1.5e-3)), (0.3, ROOMY)])
+def test_it_does_about_as_well_as_the_best_fixed_depth(rate, costs):
+    best = max(decode(right_at_rate(rate), 1, costs, depth)[0] for depth in (1, 2, 3, 5, 7))
+    assert decode(right_at_rate(rate), 1, costs)[0] > 0.9 * best > decode(None, 1, costs)[0]
+
+
+@pytest.mark.parametrize(
+    ("drafter", "streams", "costs", "vocabulary"),
+    [
+        (right_at_rate(0), 1, (0.01, 5e-3), 50),
+        (right_at_rate(0.7), 32, FULL, 50),
+        ("ngram", 1, (0.01, 5e-3), 5),  # Matches abound, and a fifth of them are right.
+        ("ngram", 32, FULL, 3),
+    ],
+)
+def test_drafts_that_do_not_pay_cost_under_a_twentieth(drafter, streams, costs, vocabulary):
+    own = {"streams": streams, "costs": costs, "tokens": 200, "vocabulary": vocabulary}
+    assert decode(drafter, **own)[0] >= 0.95 * decode(None, **own)[0]
+
+
+def test_a_drafter_that_was_useless_is_taken_up_again():
+    _, depths = decode(lambda position: position > 200, costs=(0.01, 2e-3), tokens=1200)
+    assert depths[0] > 150
+    assert depths[7] > 50
+
+
+def test_a_lookup_drafts_deeply_where_the_text_repeats():
+    rate, depths = decode("ngram", vocabulary=1)
+    assert depths.most_common(1)[0][0] == 7
+    assert rate > 5 * decode(None)[0]
+
+
+def test_drafts_share_a_step_with_prefills_and_are_counted():
+    engine, device = simulated_engine(
+        "everything", drafter=lambda at: at % 3, depth=2, prefill_tokens=64
+    )
+    given = [
+        Submit(id=n, prompt=[n] * length, max_tokens=30) for n, length in enumerate((2, 5, 400))
+    ]
+    replies = run(engine, *given)
+    assert list(map(tokens_of, replies)) == [true_reply(each.prompt, 30) for each in given]
+    assert [2, 2, 0] in [[piece.drafts for piece in plan.pieces] for plan in device.plans]
+    outputs, occupancy = [each for reply in replies for each in reply], engine.scheduler.occupancy
+    drafted = sum(piece.drafts for plan in device.plans for piece in plan.pieces)
+    assert occupancy.drafted_tokens == sum(each.drafted for each in outputs) == drafted
+    picked = sum(bool(piece.draw) for plan in device.plans for piece in plan.pieces)
+    assert occupancy.accepted_tokens == sum(each.was_drafted for each in outputs) == 90 - picked
+
+
+@pytest.mark.parametrize("layout", ["window-and-full", "recurrent", "everything"])
+def test_a_drafted_reply_can_be_resumed_from_its_last_boundary(layout):
+    engine, _ = simulated_engine(layout, drafter=lambda _: True, depth=6)
+    (first,) = run(engine, Submit(id=0, prompt=[1] * 20, max_tokens=80))
+    (second,) = run(engine, Submit(id=1, prompt=[1] * 20 + tokens_of(first), max_tokens=1))
+    assert second[0].cached_tokens == 96

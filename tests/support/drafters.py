@@ -1,0 +1,45 @@
+"""The tiny drafters, and a way to decide which of their drafts are right."""
+
+import json
+
+import mlx.core as mx
+
+from support.checkpoints import FIXTURES, folder_of
+from treadle.models import runner
+
+DRAFTERS = sorted(folder.name for folder in (FIXTURES / "drafters").iterdir())
+
+
+def drafter_folder(name):
+    """Any tiny checkpoint can draft for another."""
+    return FIXTURES / "drafters" / name if name in DRAFTERS else folder_of(name)
+
+
+def drafter_reference(name):
+    return json.loads((drafter_folder(name) / "reference.json").read_text())
+
+
+def watch_drafts(monkeypatch, change=lambda drafts, rows: drafts):
+    """Returns a list that gets each pass's logits. `change` may put other drafts in their place."""
+    seen, pick_draft = [], runner.pick_draft
+
+    def picked(logits, rows):
+        seen.append(logits)
+        drafts = pick_draft(logits, rows)
+        return drafts * 0 + mx.array(change(drafts.tolist(), rows))
+
+    monkeypatch.setattr(runner, "pick_draft", picked)
+    return seen
+
+
+def steer_drafts(monkeypatch, texts, is_right):
+    """A random drafter is never right. This one is, where `is_right` says so of the position.
+
+    `texts` has each sequence's prompt and true reply, by its seed.
+    """
+
+    def steered(_, rows):
+        true = [(texts[row.draw.sampling.seed] + [0] * 9)[row.position] for row in rows]
+        return [token ^ (not is_right(row.position)) for token, row in zip(true, rows, strict=True)]
+
+    return watch_drafts(monkeypatch, steered)
