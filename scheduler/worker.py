@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from ..models.checkpoint.folder import CheckpointError
 from ..models.checkpoint.identity import stamp
+from ..models.drafters.kinds import LOOKUP, OFF
 from .disk import open_gate
 from .engine import Engine
 from .gate import Gate
@@ -146,7 +147,10 @@ class _Worker:
 
 
 def _load(order: Load, link: _Link) -> tuple[Engine, Gate, Ready]:
-    checkpoints = [Path(order.folder), *filter(Path.is_absolute, [Path(order.draft)])]
+    checkpoints = [
+        Path(order.folder),
+        *([] if order.draft in (OFF, LOOKUP) else [Path(order.draft)]),
+    ]
     before = stamp(checkpoints)
     engine, ready = start_engine(order)
     if order.disk and stamp(checkpoints) == before:

@@ -8,6 +8,7 @@ import pytest
 
 from support.checkpoints import copy_checkpoint, folder_of, rewrite_tensors
 from support.disks import real_rig
+from support.drafters import drafter_folder, drafter_reference, watch_drafts
 from support.engines import ON_GPU, engine_for, run, tokens_of
 from treadle.cache.layout import ITEM_BYTES, FixedState, Layout, PagedRows
 from treadle.cache.pages import Resize
@@ -42,6 +43,23 @@ def test_a_hit_from_disk_is_exactly_a_hit_from_memory(tmp_path, name, kv_bits):
     from_disk = real_rig(tmp_path, engine_of(name, kv_bits=kv_bits)).ask(prompt, top_logprobs=0)
     assert from_disk[0].cached_tokens == from_memory[0].cached_tokens == 128
     assert scores_of(from_disk) == scores_of(from_memory)
+
+
+@pytest.mark.parametrize(("name", "kv_bits"), [("mtp", 8), ("assistant", 16)])
+def test_a_drafter_guesses_from_disk_as_it_does_from_memory(tmp_path, monkeypatch, name, kv_bits):
+    def guesses(rig):
+        seen.clear()
+        assert rig.ask(text(60), 5)[0].cached_tokens == 48
+        return np.array(mx.concatenate(seen).astype(mx.float32))
+
+    seen, target = watch_drafts(monkeypatch), drafter_reference(name)["target"]
+    options = {"draft": drafter_folder(name), "kv_bits": kv_bits}
+    first = real_rig(tmp_path, engine_of(target, **options))
+    first.ask(text(60), 1)
+    from_memory = guesses(first)
+    first.flush()
+    from_disk = guesses(real_rig(tmp_path, engine_of(target, **options)))
+    np.testing.assert_array_equal(from_disk, from_memory)
 
 
 def test_bfloat16_pages_come_back_beside_a_running_stream_as_a_gpu_copies_them(tmp_path):

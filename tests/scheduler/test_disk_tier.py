@@ -253,11 +253,13 @@ def test_under_the_cap_a_text_keeps_its_start(tmp_path):
 
 
 @pytest.mark.parametrize(("seed", "layout"), list(enumerate(LAYOUTS)))
-def test_timelines_with_restarts_cancels_pressure_and_damage(tmp_path, layout, seed):
+def test_timelines_with_restarts_drafts_cancels_pressure_and_damage(tmp_path, layout, seed):
     rng, texts, restored = random.Random(seed), [text(seed, 150)], 0
     budget = Layout(LAYOUTS[layout]).peak_bytes(500) * (1 + seed % 2)
     for _ in range(4):
-        rig = simulated_rig(tmp_path, layout, budget=budget, most_bytes=400_000, prefill_tokens=64)
+        drafting = {"drafter": lambda at: at % 5, "depth": 3} if rng.random() < 0.5 else {}
+        options = {"budget": budget, "most_bytes": 400_000, "prefill_tokens": 64, **drafting}
+        rig = simulated_rig(tmp_path, layout, **options)
         open_requests = {}
         for _ in range(8):
             base = rng.choice(texts)
