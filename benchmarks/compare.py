@@ -37,8 +37,8 @@ _START_SECONDS = 400  # A first quantized product compiles for minutes on CUDA.
 _SHORTEST_TRY_SECONDS = 10
 
 
-class OutOfTimeError(Exception):
-    pass
+class OutOfTime(BaseException):
+    """The budget is spent. Like Ctrl-C, it is no server's fault."""
 
 
 def note(text: str) -> None:
@@ -130,12 +130,12 @@ class Session:
 
     def _allow(self, seconds: float) -> float:
         if (left := self.deadline - time.monotonic()) < _SHORTEST_TRY_SECONDS:
-            raise OutOfTimeError
+            raise OutOfTime
         return min(seconds, left)
 
     def _save(self, result: Result, operations: str | None = None) -> None:
         if result.error and time.monotonic() >= self.deadline:
-            raise OutOfTimeError  # The budget cut it short, which says nothing about the server.
+            raise OutOfTime  # The budget cut it short, which says nothing about the server.
         if operations == "plain":
             result.doubts.append("the fused kernels were not in use")
         record = Record(
@@ -179,7 +179,7 @@ def run(options: argparse.Namespace) -> None:
         if not any(pending.values()):
             continue
         if time.monotonic() > deadline - _SHORTEST_TRY_SECONDS:
-            raise OutOfTimeError
+            raise OutOfTime
         folder, is_random = apart(prepare, model, options.folder)
         # A peer that cannot run is found out before any time is spent.
         servers = [
@@ -233,11 +233,13 @@ def arguments() -> argparse.Namespace:
 
 def main() -> None:
     options = arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
+    # SIGTERM acts as Ctrl-C, which trio handles and which stops the servers.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         if not options.report:
             run(options)
-    except* (OutOfTimeError, KeyboardInterrupt):
+    except* (OutOfTime, KeyboardInterrupt):
         note("stopped early; the rows that have no result are left for the next call")
     merged = records.load(options.results)
     print(report(merged))
