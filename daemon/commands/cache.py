@@ -6,7 +6,6 @@ import typer
 
 from ..control import client
 from ..control.client import Json, NoDaemonError
-from ..control.disk_cache import clear_disk, describe_disk
 from ..paths import find_paths
 from .options import AsJson, anchored
 from .output import note, printable, share, show, size, table
@@ -33,6 +32,7 @@ def describe(as_json: AsJson = False) -> None:
         answer = client.get("/cache")
     except NoDaemonError as absence:
         from ..config import Config
+        from ..control.disk_cache import describe_disk
 
         note(absence)
         paths = find_paths()
@@ -63,6 +63,7 @@ def clear(
         answer = client.call("POST", "/cache/clear", {"model": model})
     except NoDaemonError as absence:
         from ..config import Config
+        from ..control.disk_cache import clear_disk
 
         note(absence)
         paths = find_paths()

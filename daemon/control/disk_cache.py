@@ -1,18 +1,15 @@
 """The disk cache as its owner sees it. It needs neither a worker nor a daemon."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ...cache.disk import folder
 from ..errors import UserError
 from ..paths import Paths
+from ..settings import Settings
 from .client import Json
 
-if TYPE_CHECKING:
-    from ..settings import Settings
 
-
-def describe_disk(paths: Paths, settings: "Settings") -> Json:
+def describe_disk(paths: Paths, settings: Settings) -> Json:
     try:
         holdings = folder.holdings(_root(paths))
     except OSError as error:
