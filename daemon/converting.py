@@ -12,6 +12,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
+from ..models.checkpoint.folder import CheckpointError, weight_files
+from ..models.convert.accepted import vet
 from ..models.convert.destination import Destination
 from ..models.convert.messages import (
     Checking,
@@ -25,13 +27,29 @@ from ..models.convert.messages import (
 )
 from .errors import UserError
 from .progress import show_progress
+from .serving import hub
+from .serving.download import pull
 from .sizes import format_size
 
 
 def fetch(name: str) -> Path:
-    from .serving.hub import locate
+    """Like `hub.locate`, but also for what can be served only once it has been converted."""
+    if folder := hub.find(name):
+        return folder
+    try:
+        show_progress(pull(name, vet))
+    except CheckpointError:
+        if not _is_whole(hub.snapshot(name)):  # A whole one needs no network.
+            raise
+    if folder := hub.cached(name) or hub.snapshot(name):
+        return folder
+    raise CheckpointError("its files are damaged; remove them with `treadle models rm`")
 
-    return locate(name)
+
+def _is_whole(folder: Path | None) -> bool:
+    with suppress(CheckpointError):
+        return bool(folder and (folder / "tokenizer.json").exists() and weight_files(folder))
+    return False
 
 
 def carry_out(order: Order, *, as_json: bool) -> None:
@@ -48,9 +66,7 @@ def carry_out(order: Order, *, as_json: bool) -> None:
         try:
             for event in events:
                 if isinstance(event, Checking):
-                    print(
-                        f"checking: {event.done_tokens / event.total_tokens:.0%}", file=sys.stderr
-                    )
+                    _show_check(event)
                 elif isinstance(event, Divergence):
                     report(event, _verdict(event))
         except ConversionError as error:
@@ -71,6 +87,12 @@ def _follow_writing(events: Iterator[Event]) -> Written:
     show_progress(steps())
     assert isinstance(event, Written)
     return event
+
+
+def _show_check(step: Checking) -> None:
+    is_redrawn = sys.stderr.isatty() and step.done_tokens < step.total_tokens
+    line = f"Checking: {step.done_tokens / step.total_tokens:.0%}"
+    print(line, end="\r" if is_redrawn else "\n", file=sys.stderr, flush=True)
 
 
 def _events(order: Order) -> Generator[Event]:

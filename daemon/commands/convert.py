@@ -31,6 +31,13 @@ def convert(
         str | None, typer.Option(metavar="affine|mxfp4|nvfp4|mxfp8", help="Default: affine.")
     ] = None,
     mixed: Annotated[bool, typer.Option("--mixed", help="Keep sensitive layers wider.")] = False,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="bfloat16|float16|float32",
+            help="For scales and what is not quantized. Default: the source's.",
+        ),
+    ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Report the KL divergence from the source.")
     ] = False,
@@ -48,7 +55,7 @@ def convert(
     from ..converting import carry_out, fetch
 
     try:
-        wishes = Wishes(mode=mode, bits=bits, group_size=group_size, mixed=mixed)
+        wishes = Wishes(mode=mode, bits=bits, group_size=group_size, mixed=mixed, dtype=dtype)
         sample = _read(text) if text else SAMPLE if check else None
         target = Destination(destination.expanduser(), replaces=force)
         target.vet()  # Before a download, which may take an hour.
@@ -60,7 +67,7 @@ def convert(
             sample=sample,
         )
         carry_out(order, as_json=as_json)
-    except (CheckpointError, ConversionError, OSError, UnicodeError) as error:
+    except (CheckpointError, ConversionError, OSError, RuntimeError, UnicodeError) as error:
         raise UserError(f"cannot convert {source}: {error}") from None
 
 

@@ -23,6 +23,8 @@ def main() -> None:
         _tell(Failure(str(error)))
     except OSError as error:
         _tell(Failure(f"{error.filename or order.destination}: {error.strerror or error}"))
+    except (MemoryError, RuntimeError) as error:  # MLX's, for a failed read or allocation.
+        _tell(Failure(str(error).partition("\n")[0] or "there is not enough memory"))
 
 
 def _tell(event: Event) -> None:

@@ -59,11 +59,11 @@ def sample_tokens(text: str, source: Source, contents: Contents) -> list[int]:
 
 
 def vet_memory(contents: Contents, device: Device) -> None:
-    parts = [part for matrix in contents.matrices.values() for part in matrix.parts]
     needed = sum(
-        each.size * 4 if device.prefers_numpy and not part.form else each.nbytes
-        for part in parts
-        for each in part.arrays
+        each.size * (4 if device.prefers_numpy and not matrix.form else each.dtype.size)
+        for matrix in contents.matrices.values()
+        for part in matrix.parts
+        for each in part
     )
     if needed > device.memory_bytes:
         raise ConversionError(
@@ -85,11 +85,11 @@ def compare(
         nonlocal done
         gc.collect()
         mx.clear_cache()
-        tell(Checking(done, 2 * len(inputs)))
         for rows in _logprobs(_load(folder, device), inputs, device):
             tell(Checking(done := done + len(rows), 2 * len(inputs)))
             yield rows
 
+    tell(Checking(0, 2 * len(inputs)))
     with tempfile.TemporaryFile(dir=result.parent) as scratch:
         for rows in predictions(source):
             scratch.write(rows.data)
@@ -115,7 +115,9 @@ def compare(
 
 def _load(folder: Path, device: Device) -> Model:
     source = open_source(folder)
-    return build_model(source.config, Weights(source.tensors, through_numpy=device.prefers_numpy))
+    weights = Weights(source.tensors, through_numpy=device.prefers_numpy)
+    source.tensors.clear()  # Or each would stay in memory beside the layer that is made of it.
+    return build_model(source.config, weights)
 
 
 def _logprobs(model: Model, tokens: list[int], device: Device) -> Iterator[NDArray[np.float32]]:

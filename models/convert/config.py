@@ -5,14 +5,15 @@ from collections.abc import Mapping
 
 from msgspec import to_builtins
 
-from ..checkpoint.folder import Json, parse, text_settings
+from ..checkpoint.folder import WIDE_SCALES, Json, parse, text_settings
 from ..families import gemma3, gemma4, llama, qwen3_moe, qwen3_next
 from ..layers.builder import DecoderConfig
 from ..layers.linear import Format
 
 # mlx-lm knows these types only inside their wrappers.
-_WRAPPED_ONLY = ("qwen3_5_text", "qwen3_5_moe_text", "gemma4_unified_text")
-_OUTDATED = ("quantization", "quantization_config", "vision_config", "audio_config", "expert_dtype")
+_WRAPPED_ONLY = ("qwen3_5", "qwen3_5_moe", "gemma4_unified")
+_OUTDATED = ("quantization", "quantization_config", "expert_dtype", "gguf", WIDE_SCALES)
+_OTHER_SENSES = ("vision_config", "audio_config")
 # Where a config leaves these out, mlx-lm fails or assumes something else than transformers does.
 _STATED = (
     "vocab_size",
@@ -40,7 +41,7 @@ _STATED_FOR_GEMMA = (
 
 def for_mlx(config: Json, settings: DecoderConfig | None, *, is_tied: bool) -> Json:
     """`settings` is what the family made of `config`. Our loader makes the same of the result."""
-    outer = {key: value for key, value in config.items() if key not in _OUTDATED}
+    outer = {key: value for key, value in config.items() if key not in _OUTDATED + _OTHER_SENSES}
     if settings is None:
         return outer
     text = {key: value for key, value in text_settings(outer).items() if key not in _OUTDATED}
@@ -48,12 +49,19 @@ def for_mlx(config: Json, settings: DecoderConfig | None, *, is_tied: bool) -> J
     if config["model_type"] != "deepseek_v4":  # Which mlx-lm lacks.
         text |= _stated(text, settings) | _older_rope(text, settings)
     if "text_config" not in config:
-        if config["model_type"] not in _WRAPPED_ONLY:
+        if (wrapper := config["model_type"].removesuffix("_text")) not in _WRAPPED_ONLY:
             return text
         outer = {key: text[key] for key in ("bos_token_id", "eos_token_id") if key in text}
-        outer["model_type"] = config["model_type"].removesuffix("_text")
+        outer["model_type"], text["model_type"] = wrapper, f"{wrapper}_text"
     shared = {"tie_word_embeddings": is_tied, "vocab_size": settings.vocab_size}
     return outer | shared | {"text_config": text}
+
+
+def with_dtype(config: Json, dtype: str) -> Json:
+    named = {key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"}
+    if "text_config" in config:
+        return config | named | {"text_config": with_dtype(config["text_config"], dtype)}
+    return config | named
 
 
 def quantization_fields(formats: Mapping[str, Format | None]) -> Json:

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from ..checkpoint.folder import SHARD_INDEX, WIDE_SCALES
 from ..device import open_device
 from ..layers.linear import Format
 from . import check
-from .config import for_mlx, quantization_fields
+from .config import for_mlx, quantization_fields, with_dtype
 from .destination import Destination
 from .encoding import Entry, matrix_entry, plain_entry
 from .messages import Event, Order, Progress, Wishes, Written
@@ -44,7 +45,7 @@ def convert(order: Order, tell: Callable[[Event], None]) -> None:
     destination = Destination(Path(order.destination), replaces=order.replaces)
     destination.vet(origin)
     source = open_source(origin)
-    contents = survey(source)
+    contents = survey(source, _dtype_for(source, order.wishes))
     tokens: list[int] = []
     if order.sample is not None:
         tokens = check.sample_tokens(order.sample, source, contents)
@@ -68,8 +69,17 @@ def convert(order: Order, tell: Callable[[Event], None]) -> None:
         tell(check.compare(origin, destination.folder, tokens, device, tell))
 
 
+def _dtype_for(source: Source, wishes: Wishes) -> mx.Dtype | None:
+    if wishes.dtype:
+        return getattr(mx, wishes.dtype)
+    return mx.float32 if source.needs_wide_scales and wishes == Wishes() else None
+
+
 def make_plan(source: Source, contents: Contents, wishes: Wishes) -> Plan:
     config = for_mlx(source.config, contents.settings, is_tied="lm_head" not in contents.matrices)
+    is_wide = source.needs_wide_scales and wishes == Wishes()
+    config = with_dtype(config, "bfloat16" if is_wide else _name_of(contents.dtype))
+    config |= {WIDE_SCALES: True} if is_wide else {}
     is_wrapped = contents.settings is not None and "text_config" in config
     respell(contents, config["model_type"], is_wrapped=is_wrapped)
     chosen = choose_formats(contents.matrices, wishes)
@@ -81,7 +91,7 @@ def make_plan(source: Source, contents: Contents, wishes: Wishes) -> Plan:
     entries += [plain_entry(name, contents.others.pop(name)) for name in list(contents.others)]
     shards = deal(entries)
     documents: dict[str, object] = {
-        "model.safetensors.index.json": index_of(shards),
+        SHARD_INDEX: index_of(shards),
         # Last, since it is what makes a folder look like a model.
         "config.json": config | quantization_fields(chosen),
     }
@@ -104,7 +114,11 @@ def _write(
 
 def _describe(form: Format | None, dtype: mx.Dtype) -> str:
     if form is None:
-        return str(dtype).rpartition(".")[2]
+        return _name_of(dtype)
     if form["mode"] == "affine":
         return f"{form['bits']} bits in groups of {form['group_size']}"
     return form["mode"]
+
+
+def _name_of(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]

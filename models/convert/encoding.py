@@ -8,6 +8,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ...cache.arrays import evaluate
+from ..checkpoint.deferred import as_array
 from ..checkpoint.folder import CheckpointError
 from ..checkpoint.stored import Stored
 from ..checkpoint.weights import Shape
@@ -61,18 +62,17 @@ def _slices(matrix: Matrix) -> Iterator[Stored]:
     *_, outputs, inputs = matrix.shape
     step = max(1, _SLICE_NUMBERS // inputs)
     while matrix.parts:
-        part = matrix.parts.pop(0)
-        evaluate(part.arrays)
-        is_stack = part.arrays[0].ndim == 3
-        for arrays in zip(*part.arrays, strict=True) if is_stack else [part.arrays]:
+        part = list(map(as_array, matrix.parts.pop(0)))
+        evaluate(part)
+        for arrays in zip(*part, strict=True) if part[0].ndim == 3 else [part]:
             for start in range(0, outputs, step):
-                yield Stored([array[start : start + step] for array in arrays], part.form)
+                yield Stored([array[start : start + step] for array in arrays], matrix.form)
 
 
 def _encoded(name: str, rows: Stored, form: Format | None, dtype: mx.Dtype) -> Sequence[mx.array]:
-    if rows.form == form:
-        return rows.arrays
-    (values,) = rows.expanded(dtype).arrays
+    if form and rows.form == form:
+        return [a.astype(dtype) if mx.issubdtype(a.dtype, mx.floating) else a for a in rows.arrays]
+    values = rows.expanded(mx.float32).arrays[0].astype(dtype)
     if not mx.isfinite(values).all().item():  # Quantizing would turn them into plausible numbers.
         raise CheckpointError(f"{name} holds NaN or infinity")
     return mx.quantize(values, **form) if form else [values]

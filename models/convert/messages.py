@@ -10,6 +10,7 @@ MODES = {
     "nvfp4": ((4,), (16,)),
     "mxfp8": ((8,), (32,)),
 }
+_DTYPES = ("bfloat16", "float16", "float32")
 
 
 class ConversionError(Exception):
@@ -23,8 +24,15 @@ class Wishes(Struct, frozen=True, kw_only=True):
     bits: int | None = None
     group_size: int | None = None
     mixed: bool = False
+    dtype: str | None = None  # Of scales, and of whatever is not quantized.
+
+    @property
+    def leaves_formats_open(self) -> bool:
+        return (self.mode, self.bits, self.group_size, self.mixed) == (None, None, None, False)
 
     def __post_init__(self) -> None:
+        if self.dtype not in (None, *_DTYPES):
+            raise ConversionError(f"--dtype is one of {', '.join(_DTYPES)}, not {self.dtype!r}")
         if self.bits == UNQUANTIZED:
             if self.mode is not None or self.group_size is not None or self.mixed:
                 raise ConversionError(

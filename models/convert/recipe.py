@@ -20,8 +20,8 @@ _WIDER = {2: 4, 3: 5, 4: 6, 5: 8, 6: 8, 8: 8}
 def choose_formats(matrices: Mapping[str, Matrix], wishes: Wishes) -> dict[str, Format | None]:
     if wishes.bits == UNQUANTIZED:
         return dict.fromkeys(matrices)
-    stored = {name: matrix.parts[0].form for name, matrix in matrices.items()}
-    if wishes == Wishes() and any(stored.values()):
+    stored = {name: matrix.form for name, matrix in matrices.items()}
+    if wishes.leaves_formats_open and any(stored.values()):
         return stored
     mode = wishes.mode or "affine"
     widths, sizes = MODES[mode]

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import mlx.core as mx
-
-from ..checkpoint.folder import Json, read_json
+from ..checkpoint.deferred import Tensor, as_array
+from ..checkpoint.folder import WIDE_SCALES, Json, read_json
 from ..checkpoint.weights import read_tensors
 from .accepted import float_storage, vet, without_float_storage
 from .float_storage import decode
@@ -29,8 +28,9 @@ _COMPANIONS = (
 @dataclass(frozen=True)
 class Source:
     config: Json
-    tensors: dict[str, mx.array]  # None is read until it is evaluated.
+    tensors: dict[str, Tensor]  # None has been read.
     companions: dict[str, Path]  # By their names in the result.
+    needs_wide_scales: bool  # GGUF's are products, which only float32 holds exactly.
 
 
 def open_source(folder: Path) -> Source:
@@ -39,7 +39,11 @@ def open_source(folder: Path) -> Source:
     tensors = read_tensors(folder)
     # Older ModelOpt exports describe their storage only in a file of their own.
     if settings := float_storage(config) or read_json(folder / _MODELOPT_FILE, required=False):
-        decode(tensors, settings)
+        arrays = {name: as_array(each) for name, each in tensors.items()}
+        decode(arrays, settings)
+        tensors = dict[str, Tensor](arrays)
     files = (file for pattern in _COMPANIONS for file in folder.glob(pattern) if file.is_file())
     companions = {str(file.relative_to(folder)): file for file in files}
-    return Source(without_float_storage(config), tensors, companions)
+    is_wide = bool(config.get(WIDE_SCALES) or "gguf" in config)
+    is_wide &= any(name.endswith(".biases") for name in tensors)
+    return Source(without_float_storage(config), tensors, companions, is_wide)

@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Sequence
 
 import mlx.core as mx
 
+from ..checkpoint.deferred import Tensor, as_array
 from ..checkpoint.folder import CheckpointError
-from ..checkpoint.stored import Stored
 from .survey import HEAD, Contents, Matrix
 
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
@@ -37,11 +37,11 @@ def _stack_experts(matrices: dict[str, Matrix]) -> None:
     for found in filter(None, map(_ONE_EXPERT.fullmatch, list(matrices))):
         stacks[f"{found[1]}.{found[3]}"][int(found[2])] = matrices.pop(found[0])
     for name, experts in stacks.items():
-        kinds = {(each.shape, str(each.parts[0].form)) for each in experts.values()}
+        kinds = {(each.shape, str(each.form)) for each in experts.values()}
         if len(kinds) > 1 or max(experts) >= len(experts):
             raise CheckpointError(f"the experts of {name} are not all there and stored alike")
         parts = [experts[number].parts[0] for number in range(len(experts))]
-        matrices[name] = Matrix((len(parts), *experts[0].shape), parts)
+        matrices[name] = Matrix((len(parts), *experts[0].shape), experts[0].form, parts)
 
 
 def _part_gate_and_up(contents: Contents, *, interleaved: bool) -> None:
@@ -55,11 +55,10 @@ def _part_gate_and_up(contents: Contents, *, interleaved: bool) -> None:
                 slice(number, None, 2) if interleaved else slice(number * half, (number + 1) * half)
             )
             # Slices share the source's memory, where `Stored.rows` would copy it.
-            parts: list[Stored] = [
-                replace(part, arrays=[array[..., rows, :] for array in part.arrays])
-                for part in both.parts
+            parts: list[Sequence[Tensor]] = [
+                [as_array(each)[..., rows, :] for each in part] for part in both.parts
             ]
-            contents.matrices[own] = Matrix((*count, half, inputs), parts)
+            contents.matrices[own] = Matrix((*count, half, inputs), both.form, parts)
             if bias is not None:
                 contents.others[f"{own}.bias"] = bias[..., rows]
 

@@ -5,32 +5,38 @@ is found before anything is written.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
 import mlx.core as mx
 
+from ..checkpoint.deferred import Deferred, Tensor, as_array
 from ..checkpoint.folder import CheckpointError, Json, parse
 from ..checkpoint.stored import Stored
 from ..checkpoint.weights import Shape, Weights
 from ..layers.builder import DecoderConfig
 from ..layers.decoder import LanguageModel
+from ..layers.linear import Format
 from ..load import build_model
 from .accepted import ASSISTANTS
 from .source import Source
 
 HEAD = re.compile(r"(model\.)?mtp\.")
+# We use these in float32, but in mlx-lm a wide one fails, or widens all that follows.
+_NEVER_WIDER = (".sinks", ".layer_scalar", ".per_expert_scale")
 
 
 @dataclass(frozen=True)
 class Matrix:
     shape: Shape  # Of the numbers that it stands for: [outputs, inputs], perhaps for each expert.
-    parts: list[Stored]  # The whole, or an expert each. None has a bias.
+    form: Format | None
+    parts: list[Sequence[Tensor]]  # As in `Stored.arrays`: for the whole, or for each expert.
 
 
 @dataclass
 class Contents:
-    """Everything is lazy. Whoever removes an entry holds the last reference to its bytes."""
+    """Whoever removes an entry holds the last reference to its bytes. No matrix has been read."""
 
     dtype: mx.Dtype = mx.float32
     settings: DecoderConfig | None = None  # As the family read them. An assistant has none.
@@ -38,12 +44,15 @@ class Contents:
     others: dict[str, mx.array] = field(default_factory=dict[str, mx.array])
 
 
-def survey(source: Source) -> Contents:
-    """This empties `source.tensors`."""
+def survey(source: Source, dtype: mx.Dtype | None) -> Contents:
+    """This empties `source.tensors`. Without `dtype`, floats get the type that they run in."""
     recorder = _Recorder(source)
+    source.tensors.clear()
+    if dtype:
+        recorder.dtype = dtype
     contents = recorder.contents
     if source.config["model_type"] in ASSISTANTS:
-        recorder.take_unasked(list(source.tensors))
+        recorder.take_unasked(recorder.matching(""))
     else:
         contents.settings = cast(LanguageModel, build_model(source.config, recorder)).config
     contents.dtype = recorder.dtype
@@ -65,8 +74,10 @@ class _Recorder(Weights):
     def floats(self, name: str, shape: Shape, dtype: mx.Dtype | None = None) -> mx.array:
         as_stored = self._tensors.get(name)
         tensor = super().floats(name, shape, dtype)
-        # What the family wants in a type of its own must not be rounded to the model's.
-        self.contents.others[name] = as_stored if dtype and as_stored is not None else tensor
+        if dtype and as_stored is not None and not name.endswith(_NEVER_WIDER):
+            self.contents.others[name] = as_array(as_stored)  # The family wants all its digits.
+        else:
+            self.contents.others[name] = tensor.astype(self.dtype)
         return tensor
 
     def hold(self, array: mx.array) -> mx.array:
@@ -77,14 +88,19 @@ class _Recorder(Weights):
         as_stored = self._tensors.get(name)
         blank = super().indexes(name, shape, below)
         assert as_stored is not None
-        self.contents.others[name] = as_stored.astype(mx.int32)
+        self.contents.others[name] = as_array(as_stored).astype(mx.int32)
         return blank
 
     def stored(self, name: str, *shape: int, bias: bool = False) -> Stored:
+        keys, unread = [f"{name}.{part}" for part in ("weight", "scales", "biases")], list[Tensor]()
+        for key in keys:
+            if isinstance(tensor := self._tensors.get(key), Deferred):  # Taking it would read it.
+                unread.append(tensor)
+                self._tensors[key] = mx.zeros(tensor.shape, tensor.dtype)
         stored = super().stored(name, *shape, bias=bias)
-        for part in ("weight", "scales", "biases"):
-            self.contents.others.pop(f"{name}.{part}", None)
-        self.contents.matrices[name] = Matrix(shape, [Stored(stored.arrays, stored.form)])
+        for key in keys:
+            self.contents.others.pop(key, None)
+        self.contents.matrices[name] = Matrix(shape, stored.form, [unread or stored.arrays])
         return stored
 
     def finish(self) -> None:
@@ -98,14 +114,14 @@ class _Recorder(Weights):
             if name.endswith(".weight") and shape and len(shape) > 1:
                 module = name.removesuffix(".weight")
                 self.stored(module, *shape[:-1], self._inputs(module))
+            elif name.endswith(".weight") and shape:
+                self.floats(name, shape)
         for name in filter(self.__contains__, names):
             self.contents.others[name] = self._take(name)
 
     def _inputs(self, module: str) -> int:
-        width, scales = (
-            self._tensors[f"{module}.weight"].shape[-1],
-            self._tensors.get(f"{module}.scales"),
-        )
+        width = self._tensors[f"{module}.weight"].shape[-1]
+        scales = self._tensors.get(f"{module}.scales")
         if scales is None:
             return width
         groups = scales.shape[-1]

@@ -25,7 +25,8 @@ def slow_source(tmp_path_factory):
 
 
 def test_a_hugging_face_id_is_fetched_converted_and_checked(tmp_path):
-    source = copy_checkpoint("qwen2", tmp_path / "source")
+    storage = {"quant_method": "fp8"}  # Which `serve` would refuse to download.
+    source = copy_checkpoint("qwen2", tmp_path / "source", quantization_config=storage)
     (tmp_path / "text").write_text("A few words.")
     with mock_hub({"maker/tiny": source}) as hub:
         arguments = "maker/tiny", "new folder/é", "--bits", 8, "--text", "text", "--json"

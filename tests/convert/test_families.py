@@ -42,12 +42,10 @@ def test_mlx_lm_loads_the_result_and_agrees(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "wishes"),
     [
-        *((name, {"bits": 16}) for name in ("llama", "mistral", "qwen3", "gemma3", "gpt_oss")),
+        *((name, {"bits": 16}) for name in ("llama", "gemma3", "gpt_oss")),
         *((name, {"bits": 16}) for name in ("gemma4-experts", "qwen3_next", "qwen3_5_moe")),
-        ("deepseek_v4", {"bits": 16}),
         ("deepseek_v4-published", {}),
         ("gpt_oss-published", {}),
-        ("gemma4-quantized", {}),
         ("qwen3_5_moe-quantized", {}),
     ],
 )

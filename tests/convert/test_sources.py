@@ -7,11 +7,16 @@ import numpy as np
 import pytest
 
 from support.checkpoints import FIXTURES, copy_checkpoint, folder_of, rewrite_tensors
-from support.conversions import converted
+from support.conversions import PROMPT, converted
+from support.engines import ON_GPU, prompt_logprobs
+from support.gguf_files import file_of
 from treadle.models.checkpoint.folder import CheckpointError
+from treadle.models.checkpoint.gguf import tensors as gguf_tensors
+from treadle.models.checkpoint.gguf.view import view_of
 from treadle.models.checkpoint.stored import AFFINE_FORMATS, FLOAT_FORMATS
 from treadle.models.checkpoint.weights import read_tensors
 from treadle.models.convert.messages import MODES, ConversionError, Wishes
+from treadle.models.load import load_model
 
 STORAGES = mx.load(str(FIXTURES / "float_storage.safetensors"))
 DOWN = "model.layers.0.mlp.down_proj"
@@ -57,6 +62,36 @@ def test_integer_methods_are_refused_by_name(tmp_path, settings):
     source = copy_checkpoint("qwen3", tmp_path / "source", quantization_config=settings)
     with pytest.raises(CheckpointError, match=f"{settings['quant_method']} quantization"):
         converted(source, tmp_path / "result")
+
+
+@pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss"])
+def test_a_gguf_file_s_conversion_computes_exactly_what_the_file_does(tmp_path, name):
+    source, result = view_of(file_of(name), tmp_path / "views"), tmp_path / "result"
+    converted(source, result)
+    theirs, ours = (
+        prompt_logprobs(f, "plain" if ON_GPU else "numpy", PROMPT) for f in (source, result)
+    )
+    np.testing.assert_array_equal(ours, theirs)
+    assert load_model(result).states == load_model(source).states  # So, in the same type.
+    assert not list(result.glob("gguf*"))
+
+
+def test_a_gguf_file_s_matrices_are_read_as_they_are_written(tmp_path, monkeypatch):
+    source, read, open_shards = (
+        view_of(file_of("llama"), tmp_path / "views"),
+        gguf_tensors._rows,
+        [],
+    )
+
+    def watched(tensor):
+        open_shards.append(len(list(tmp_path.glob(".result.converting/new/*"))))
+        return read(tensor)
+
+    monkeypatch.setattr(gguf_tensors, "_rows", watched)
+    converted(source, tmp_path / "result", bits=3)
+    assert set(open_shards) == {1}
+    assert set(formats_of(tmp_path / "result").values()) <= {(3, 64), (3, 32)}
+    assert read_tensors(tmp_path / "result")[f"{DOWN}.scales"].dtype == mx.bfloat16
 
 
 def test_the_mixed_recipe_widens_the_head_the_values_and_the_outer_layers(tmp_path):

@@ -7,6 +7,8 @@ import re
 import mlx.core as mx
 
 from support.checkpoints import copy_checkpoint, rewrite_tensors
+from support.gguf_files import file_of
+from treadle.models.checkpoint.gguf.view import view_of
 from treadle.models.checkpoint.weights import read_tensors
 from treadle.models.convert.conversion import convert
 from treadle.models.convert.messages import Order, Wishes
@@ -33,6 +35,9 @@ PEER_CASES = {
     "gemma4-unified": {"mode": "mxfp4"},
     "gpt_oss": {"bits": 8},
     "gpt_oss-published": {"bits": 4},
+    "llama.gguf": {},
+    "qwen3next.gguf": {},
+    "gemma4-experts.gguf": {"bits": 6, "dtype": "float32"},
 }
 
 
@@ -68,7 +73,11 @@ def with_head(name, to):
 
 def peer_case(name, scratch):
     prepare = with_head if name.startswith(("qwen3_5", "qwen3_next")) else copy_checkpoint
-    converted(prepare(name, scratch / "source"), scratch / "result", **PEER_CASES[name])
+    if name.endswith(".gguf"):
+        source = view_of(file_of(name.removesuffix(".gguf")), scratch / "views")
+    else:
+        source = prepare(name, scratch / "source")
+    converted(source, scratch / "result", **PEER_CASES[name])
     return scratch / "result"
 
 
