@@ -1,15 +1,15 @@
 """Which sources can be converted, told from the config so that a refusal precedes a download."""
 
 from ..checkpoint.folder import CheckpointError, Json, parse
+from ..drafters.kinds import is_assistant
 from ..families import module_for
 
-ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")
 _FLOAT_METHODS = ("fp8", "fbgemm_fp8", "modelopt", "compressed-tensors")
 
 
 def vet(config: Json) -> None:
     plain = without_float_storage(config)
-    if config.get("model_type") in ASSISTANTS:
+    if is_assistant(config):
         plain = plain | {"model_type": "gemma4"}
     module_for(plain)
 

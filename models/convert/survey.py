@@ -12,14 +12,14 @@ from typing import cast
 import mlx.core as mx
 
 from ..checkpoint.deferred import Deferred, Tensor, as_array
-from ..checkpoint.folder import CheckpointError, Json, parse
+from ..checkpoint.folder import WIDE_SCALES, CheckpointError, Json, parse
 from ..checkpoint.stored import Stored
 from ..checkpoint.weights import Shape, Weights
+from ..drafters.kinds import is_assistant
 from ..layers.builder import DecoderConfig
 from ..layers.decoder import LanguageModel
 from ..layers.linear import Format
 from ..load import build_model
-from .accepted import ASSISTANTS
 from .source import Source
 
 HEAD = re.compile(r"(model\.)?mtp\.")
@@ -48,13 +48,14 @@ def survey(source: Source, dtype: mx.Dtype | None) -> Contents:
     """This empties `source.tensors`. Without `dtype`, floats get the type that they run in."""
     recorder = _Recorder(source)
     source.tensors.clear()
+    config = source.config
     if dtype:
-        recorder.dtype = dtype
+        recorder.dtype, config = dtype, config | {WIDE_SCALES: False}
     contents = recorder.contents
-    if source.config["model_type"] in ASSISTANTS:
+    if is_assistant(config):
         recorder.take_unasked(recorder.matching(""))
     else:
-        contents.settings = cast(LanguageModel, build_model(source.config, recorder)).config
+        contents.settings = cast(LanguageModel, build_model(config, recorder)).config
     contents.dtype = recorder.dtype
     return contents
 

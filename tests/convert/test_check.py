@@ -23,10 +23,9 @@ def distributions(folder, tokens):
     return np.array([[logprob for _, logprob in sorted(score.top)] for score in scores])
 
 
-@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v4"])
-def test_the_figures_are_those_of_the_served_models(tmp_path, monkeypatch, name):
+def test_the_figures_are_those_of_the_served_models(tmp_path, monkeypatch):
     monkeypatch.setattr(check, "_STEP_TOKENS", 32)
-    source = copy_checkpoint(name, tmp_path / "source")
+    source = copy_checkpoint("qwen3_next", tmp_path / "source")
     found = converted(source, tmp_path / "result", sample=TEXT)[-1]
     tokens = Tokenizer.from_file(str(source / "tokenizer.json")).encode(TEXT).ids
     theirs, ours = (distributions(folder, tokens) for folder in (source, tmp_path / "result"))

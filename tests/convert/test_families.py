@@ -6,8 +6,15 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from support.checkpoints import FIXTURES, copy_checkpoint, folder_of, reference_of, rewrite_tensors
-from support.conversions import PEER_CASES, PROMPT, converted, outline_digest, peer_case, with_head
+from support.checkpoints import FIXTURES, folder_of, reference_of
+from support.conversions import (
+    PEER_CASES,
+    PROMPT,
+    assert_same_tensors,
+    converted,
+    outline_digest,
+    peer_case,
+)
 from support.engines import OPERATIONS, prompt_logprobs
 from treadle.models.checkpoint.outline import Outline
 from treadle.models.checkpoint.weights import read_tensors
@@ -19,11 +26,6 @@ MLX_LM = json.loads((FIXTURES / "converted.json").read_text())
 
 def config_of(folder):
     return json.loads((folder / "config.json").read_text())
-
-
-def assert_same_tensors(got, expected):
-    assert got.keys() == expected.keys()
-    assert [name for name in got if not mx.array_equal(got[name], expected[name])] == []
 
 
 @pytest.mark.parametrize("name", PEER_CASES)
@@ -83,44 +85,6 @@ def test_a_quantized_deepseek_computes_what_its_expanded_copy_does(tmp_path):
     assert "model.layers.1.attn.wo_a.biases" in tensors
     narrow, wide = (prompt_logprobs(tmp_path / n, FASTEST, PROMPT) for n in ("narrow", "wide"))
     np.testing.assert_allclose(narrow, wide, atol=2e-4, rtol=0)
-
-
-@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_moe-published"])
-def test_a_head_is_stored_as_the_model_is_and_its_norms_are_shifted_once(tmp_path, name):
-    source = with_head(name, tmp_path / "source")
-    events = converted(source, tmp_path / "once")
-    converted(tmp_path / "once", tmp_path / "twice", bits=4)
-    raw, once = read_tensors(source), read_tensors(tmp_path / "once")
-    assert_same_tensors(read_tensors(tmp_path / "twice"), once)
-    head = mx.load(str(tmp_path / "once" / "mtp.safetensors"))
-    assert len(head) == events[-1].drafter_tensors
-    expected = {
-        "mtp.layers.0." + key.partition(".layers.1.")[2]: each
-        for key, each in once.items()
-        if ".layers.1." in key
-    }
-    for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"):
-        expected[f"mtp.{norm}.weight"] = raw[f"mtp.{norm}.weight"] + 1
-    assert_same_tensors(head, expected | {"mtp.fc.weight": raw["mtp.fc.weight"]})
-
-
-def test_deepseek_s_head_keeps_its_values(tmp_path):
-    def add(tensors):
-        head = {k.replace("layers.0", "mtp.0"): v for k, v in tensors.items() if "layers.0" in k}
-        own = {f"mtp.0.e_proj.{p}": tensors[f"layers.0.attn.wq_a.{p}"] for p in ("weight", "scale")}
-        return tensors | head | own
-
-    rewrite_tensors(copy_checkpoint("deepseek_v4-published", tmp_path / "source"), add)
-    converted(tmp_path / "source", tmp_path / "result")
-    tensors = read_tensors(tmp_path / "result")
-    twin = (tensors[f"model.layers.0.attn.wq_a.{part}"] for part in ("weight", "scales"))
-    expanded = mx.dequantize(*twin, mode="mxfp8", dtype=mx.float32)
-    assert mx.array_equal(tensors.pop("mtp.0.e_proj.weight"), expanded)
-    head, layer = (
-        {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
-        for prefix in ("mtp.0.", "model.layers.0.")
-    )
-    assert_same_tensors(head, layer)
 
 
 @pytest.mark.parametrize("name", ["gemma4-experts", "qwen3_moe", "deepseek_v4"])

@@ -74,6 +74,10 @@ def test_a_gguf_file_s_conversion_computes_exactly_what_the_file_does(tmp_path, 
     np.testing.assert_array_equal(ours, theirs)
     assert load_model(result).states == load_model(source).states  # So, in the same type.
     assert not list(result.glob("gguf*"))
+    converted(result, again := tmp_path / "again")
+    assert (again / "model.safetensors").stat().st_size == (
+        result / "model.safetensors"
+    ).stat().st_size
 
 
 def test_a_gguf_file_s_matrices_are_read_as_they_are_written(tmp_path, monkeypatch):

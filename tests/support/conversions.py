@@ -87,3 +87,8 @@ def outline_digest(folder):
     names = "config.json", "model.safetensors.index.json"
     documents = [json.loads((folder / name).read_text()) for name in names]
     return hashlib.sha256(json.dumps([shapes, documents], sort_keys=True).encode()).hexdigest()[:16]
+
+
+def assert_same_tensors(got, expected):
+    assert got.keys() == expected.keys()
+    assert [name for name in got if not mx.array_equal(got[name], expected[name])] == []
