@@ -25,13 +25,10 @@ DOWN = "model.layers.0.mlp.down_proj"
 def formats_of(folder):
     """Each matrix's (bits, group size), or None."""
     listed = json.loads((folder / "config.json").read_text())["quantization"]
-    modules = (k.removesuffix(".weight") for k, v in read_tensors(folder).items() if v.ndim > 1)
-    chosen = {name: listed.get(name, listed) for name in modules if "scales" not in name}
-    return {
-        k: (v and (v["bits"], v["group_size"])) or None
-        for k, v in chosen.items()
-        if "biases" not in k
-    }
+    names = (k for k, v in read_tensors(folder).items() if k.endswith(".weight") and v.ndim > 1)
+    modules = (name.removesuffix(".weight") for name in names)
+    chosen = {module: listed.get(module, listed) for module in modules}
+    return {k: (v["bits"], v["group_size"]) if v else None for k, v in chosen.items()}
 
 
 @pytest.mark.parametrize("case", sorted({name.partition("/")[0] for name in STORAGES}))
