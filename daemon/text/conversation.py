@@ -3,8 +3,9 @@
 A rearrangement never looks past the turn that it changes, so earlier prompts stay cached.
 """
 
+from collections import deque
 from contextlib import suppress
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import cast
 
 import msgspec
@@ -30,17 +31,20 @@ def assistant_message(text: str, reasoning: str, calls: list[Json]) -> Json:
     return message | ({"tool_calls": calls} if calls else {})
 
 
-def add_turn(messages: list[Json], turn: Json) -> None:
-    """Two of the assistant's in a row become one."""
-    if messages and messages[-1]["role"] == turn["role"] == "assistant":
-        both = messages.pop(), turn
+def whole_replies(messages: list[Json]) -> list[Json]:
+    """The assistant's messages in a row become one."""
+    turns: list[Json] = []
+    for role, run in runs(messages):
+        if role != "assistant":
+            turns += run
+            continue
         text, reasoning = (
-            "\n\n".join(each[key] for each in both if each.get(key))
+            "\n\n".join(each[key] for each in run if each.get(key))
             for key in ("content", "reasoning_content")
         )
-        calls = [call for each in both for call in each.get("tool_calls", [])]
-        turn = assistant_message(text, reasoning, calls)
-    messages.append(turn)
+        calls = [call for each in run for call in each.get("tool_calls", [])]
+        turns.append(assistant_message(text, reasoning, calls))
+    return turns
 
 
 def results_after_calls(messages: list[Json]) -> list[Json]:
@@ -83,16 +87,15 @@ def text_before_calls(messages: list[Json]) -> list[Json]:
 def one_call_a_turn(messages: list[Json]) -> list[Json]:
     """Parallel calls become a turn each, followed by that call's result."""
     turns: list[Json] = []
-    later_turns: list[Json] = []
+    later_turns = deque[Json]()
     for message in messages:
         if message["role"] == "tool":
-            turns += [message, *later_turns[:1]]
-            del later_turns[:1]
+            turns += [message, later_turns.popleft()] if later_turns else [message]
             continue
         calls: list[Json] = message.get("tool_calls", [])
         turns += [*later_turns, message | {"tool_calls": calls[:1]} if calls else message]
-        later_turns = [assistant_message("", "", [call]) for call in calls[1:]]
-    return turns + later_turns
+        later_turns = deque(assistant_message("", "", [call]) for call in calls[1:])
+    return [*turns, *later_turns]
 
 
 def answered_results(messages: list[Json]) -> list[Json]:
@@ -108,5 +111,10 @@ def answered_results(messages: list[Json]) -> list[Json]:
     return turns
 
 
-def joined(first: Json, second: Json) -> Json:
-    return first | {"content": f"{first['content']}\n\n{second['content']}"}
+def runs(messages: list[Json]) -> list[tuple[str, list[Json]]]:
+    """Each role's messages in a row."""
+    return [(role, list(run)) for role, run in groupby(messages, lambda each: each["role"])]
+
+
+def joined(messages: list[Json]) -> Json:
+    return messages[0] | {"content": "\n\n".join(each["content"] for each in messages)}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from .encoding import NO_TERMS, Terms
 from .tokenizer import Tokenizer
 
 
@@ -35,12 +36,12 @@ class Infill:
                 return cls(tokenizer, layout)
         return None
 
-    def encode(self, prefix: str, suffix: str) -> list[int]:
+    def encode(self, prefix: str, suffix: str, terms: Terms = NO_TERMS) -> list[int]:
         """Markers in the two texts stay text: they may be source code that deals in markers."""
         tokenizer, layout = self._tokenizer, self._layout
         texts = (suffix, prefix, "") if layout.is_suffix_first else (prefix, suffix, "")
         tokens = tokenizer.leading_tokens()
         for marker, text in zip(layout.markers, texts, strict=False):
             tokens += tokenizer.token_ids([marker])
-            tokens += tokenizer.encode_as_text(text, self.end_tokens)
+            tokens += tokenizer.encode_as_text(text, self.end_tokens, terms)
         return tokens

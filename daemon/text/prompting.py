@@ -6,6 +6,7 @@ from ...models.checkpoint.folder import Json
 from ..errors import RequestError
 from .chat import Chat, Tool
 from .conversation import results_after_calls
+from .encoding import NO_TERMS, Terms
 from .formats.base import ToolFormat
 from .formats.generic import Generic
 from .grammar.reply import Demands, reply_grammar
@@ -38,17 +39,19 @@ class Prompter:
         thinking = tool_format.thinking
         self._thinking = thinking if thinking.closer in template.source else None
 
-    def tokens(self, chat: Chat) -> list[int]:
-        tokens = self._render(chat)
+    def tokens(self, chat: Chat, terms: Terms = NO_TERMS) -> list[int]:
+        tokens = self._render(chat, terms)
         if not chat.prefill:
             return tokens
         markup = self._format.answer_opener
         if self._thinking and self._ends_with(tokens, self._thinking.opener):
             markup = self._thinking.closer + self._thinking.sequel + markup
-        return tokens + self._tokenizer.encode_rendered(lambda text: markup + text, chat.prefill)
+        return tokens + self._tokenizer.encode_rendered(
+            lambda text: markup + text, chat.prefill, terms
+        )
 
-    def prompt(self, chat: Chat) -> Prompt:
-        tokens, thinking, choice = self.tokens(chat), self._thinking, chat.tool_choice
+    def prompt(self, chat: Chat, terms: Terms = NO_TERMS) -> Prompt:
+        tokens, thinking, choice = self.tokens(chat, terms), self._thinking, chat.tool_choice
         tools = _callable_tools(chat)
         if chat.prefill and (chat.shape or choice.mode == "required"):
             raise RequestError(
@@ -79,15 +82,18 @@ class Prompter:
         )
         return Prompt(tokens, expectation, reply_grammar(demands, self._tokenizer))
 
-    def _render(self, chat: Chat) -> list[int]:
+    def _render(self, chat: Chat, terms: Terms) -> list[int]:
         syntax, functions = self._format, [tool.function for tool in chat.tools]
         messages = syntax.arrange(results_after_calls(chat.messages))
         variables = self._reasoning_variables(chat) | chat.variables
         if not functions:
-            return self._template.encode(messages, variables)
+            return self._template.encode(messages, variables, None, terms)
         if isinstance(syntax, Generic):
-            return self._template.encode(syntax.introduce(functions, messages), variables)
-        return self._tool_template.encode(messages, variables, list(map(syntax.declare, functions)))
+            return self._template.encode(
+                syntax.introduce(functions, messages), variables, None, terms
+            )
+        tools = list(map(syntax.declare, functions))
+        return self._tool_template.encode(messages, variables, tools, terms)
 
     def _reasoning_variables(self, chat: Chat) -> Json:
         variables: Json = {}
@@ -112,7 +118,8 @@ def _callable_tools(chat: Chat) -> list[Tool]:
         raise RequestError(
             f"tool_choice names {unknown[0]!r}, which is not in tools", param="tool_choice"
         )
-    tools = [tool for tool in chat.tools if choice.names is None or tool.name in choice.names]
+    allowed = names if choice.names is None else set(choice.names)
+    tools = [tool for tool in chat.tools if tool.name in allowed]
     if choice.mode == "required" and not tools:
         raise RequestError("tool_choice demands a call, and there is no tool", param="tool_choice")
     return [] if choice.mode == "none" else tools

@@ -1,14 +1,50 @@
-"""The Jinja environment that chat templates are written for. A template is untrusted code."""
+"""The Jinja environment that chat templates are written for. A template is untrusted code.
+
+Jinja's sandbox keeps it from Python's insides. The checks here keep it from running away: they come
+at every turn of a loop, every call, and wherever a value can be kept and grown.
+"""
 
 import json
+import time
+from collections.abc import Iterable
+from contextvars import ContextVar
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from .. import limits
+
+T = TypeVar("T")
+_SEQUENCES = (str, list, tuple)
+_LONGEST_NUMBER = 2**14  # In bits.
+_PADDINGS = ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "lipsum")
+
+
+class RunawayError(Exception):
+    """Its message follows the words "the template"."""
+
+
+class _Timer:
+    """Counts this thread's own time, so that a busy machine refuses nothing."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._end = seconds, time.thread_time() + seconds
+        self._next_look = time.monotonic() + seconds  # That clock is much cheaper to read.
+
+    def check(self) -> None:
+        if (now := time.monotonic()) >= self._next_look:
+            if (left := self._end - time.thread_time()) <= 0:
+                raise RunawayError(f"ran for more than {self._seconds:.3g} s")
+            self._next_look = now + left
+
+
+_timer = ContextVar[_Timer]("timer")
 
 
 class _GenerationTag(Extension):
@@ -22,13 +58,91 @@ class _GenerationTag(Extension):
         return nodes.Scope(body, lineno=line)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        for argument in (*args, *kwargs.values()):
+            _checked(context, argument)
+        return _checked(context, super().call(context, function, *args, **kwargs))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int):
+            _check_number(left.bit_length() * (right if operator == "**" else 1))
+        for repeated, times in ((left, right), (right, left)):
+            if isinstance(repeated, _SEQUENCES) and isinstance(times, int):
+                _check_size(_size(repeated) * times)
+        return super().call_binop(context, operator, left, right)
+
+    @staticmethod
+    def concat(pieces: Iterable[str]) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """Joins the output, and that of each macro and block."""
+        kept, size = list[str](), 0
+        for piece in pieces:
+            _check_size(size := size + len(piece))
+            kept.append(piece)
+        return "".join(kept)
+
+
 def compile_template(source: str) -> jinja2.Template:
-    environment: Any = ImmutableSandboxedEnvironment(
+    environment: Any = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
-    environment.filters["tojson"] = _to_json
+    environment.filters.update(tojson=_to_json, _checked=_checked, _width=_width)
     environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
-    return environment.from_string(source)
+    tree: nodes.Template = environment.parse(source)
+    _add_checks(tree)
+    return environment.from_string(tree.set_environment(environment))
+
+
+def render(template: jinja2.Template, variables: dict[str, Any], seconds: float) -> str:
+    _timer.set(_Timer(seconds))
+    return template.render(variables)
+
+
+def _add_checks(tree: nodes.Template) -> None:
+    def through(name: str, value: nodes.Expr) -> nodes.Expr:
+        return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
+
+    for loop in list(tree.find_all(nodes.For)):
+        turn = through("_checked", nodes.Const(None, lineno=loop.lineno))
+        loop.body.insert(0, nodes.ExprStmt(turn, lineno=loop.lineno))
+    for assignment in list(tree.find_all(nodes.Assign)):
+        assignment.node = through("_checked", assignment.node)  # pyright: ignore[reportArgumentType]
+    for call in [*tree.find_all(nodes.Call), *tree.find_all(nodes.Filter)]:
+        named = call.node if isinstance(call, nodes.Call) else call
+        if getattr(named, "attr", None) in _PADDINGS or getattr(named, "name", None) in _PADDINGS:
+            call.args = [through("_width", each) for each in call.args]
+            for keyword in call.kwargs:
+                keyword.value = through("_width", keyword.value)
+
+
+@jinja2.pass_context  # Which keeps the compiler from working it out once and for all.
+def _checked(_: Context, value: T) -> T:
+    _timer.get().check()
+    _check_size(_size(value))
+    return value
+
+
+@jinja2.pass_context
+def _width(_: Context, value: T) -> T:
+    if isinstance(value, int):
+        _check_size(value)
+    return value
+
+
+def _size(value: Any) -> int:
+    return len(value) if isinstance(value, _SEQUENCES) else 0  # pyright: ignore[reportUnknownArgumentType]
+
+
+def _check_size(size: int) -> None:
+    if size > limits.PROMPT_CHARACTERS:
+        raise RunawayError(f"wrote more than {limits.PROMPT_CHARACTERS:,} characters")
+
+
+def _check_number(bits: int) -> None:
+    if bits > _LONGEST_NUMBER:
+        raise RunawayError(f"made a number of more than {_LONGEST_NUMBER:,} bits")
 
 
 def _to_json(

@@ -6,9 +6,11 @@ from typing import cast
 import jinja2
 
 from ...models.checkpoint.folder import CheckpointError, Json, read_json
+from .. import limits
 from ..errors import RequestError
 from .conversation import joined
-from .sandbox import compile_template
+from .encoding import NO_TERMS, Terms
+from .sandbox import RunawayError, compile_template, render
 from .tokenizer import Tokenizer
 
 _OWN_VARIABLES = {"messages", "tools", "documents", "add_generation_prompt"}
@@ -60,7 +62,11 @@ class ChatTemplate:
         return cls(source, special_token_names(folder), tokenizer) if source else None
 
     def encode(
-        self, messages: list[Json], extras: Json, tools: list[Json] | None = None
+        self,
+        messages: list[Json],
+        extras: Json,
+        tools: list[Json] | None = None,
+        terms: Terms = NO_TERMS,
     ) -> list[int]:
         """Each message has a role and text content. `extras` are further template variables."""
         if reserved := sorted(_OWN_VARIABLES & extras.keys()):
@@ -69,7 +75,12 @@ class ChatTemplate:
             )
         variables = extras | {"messages": self._place_text(messages), "tools": tools}
         try:
-            return self._tokenizer.encode_rendered(self._render, variables)
+            return self._tokenizer.encode_rendered(self._render, variables, terms)
+        except RequestError:
+            raise
+        except RunawayError as error:
+            message = f"the model's chat template {error} on these messages"
+            raise RequestError(message, param="messages", code="template_limit") from None
         except Exception as error:  # A template may raise anything that Python can.
             raise RequestError(
                 f"the model's chat template refused these messages: {error}", param="messages"
@@ -77,7 +88,10 @@ class ChatTemplate:
 
     def _render(self, variables: Json) -> str:
         fixed = {"tools": None, "documents": None, "add_generation_prompt": True}
-        return self._template.render(self._special_tokens | fixed | variables)
+        items = len(variables["messages"]) + len(variables["tools"] or ())
+        seconds = limits.TEMPLATE_SECONDS + items * limits.TEMPLATE_SECONDS_AN_ITEM
+        seconds = min(seconds, limits.TEMPLATE_SECONDS_AT_MOST)
+        return render(self._template, self._special_tokens | fixed | variables, seconds)
 
     def _probe(self, messages: list[Json], tools: list[Json] | None = None) -> str:
         try:
@@ -95,11 +109,11 @@ class ChatTemplate:
 
     def _place_text(self, messages: list[Json]) -> list[Json]:
         """A turn that the template would drop, move or refuse joins its neighbour instead."""
-        placed: list[Json] = []
-        joins_next_user = False
+        placed: list[list[Json]] = []
+        joins_next_user, is_leading = False, True
         for message in messages:
-            role, last_role = message["role"], placed[-1]["role"] if placed else None
-            is_leading = all(earlier["role"] == "system" for earlier in placed)
+            role, last_role = message["role"], placed[-1][0]["role"] if placed else None
+            is_leading = is_leading and last_role in (None, "system")
             joins = role == last_role == "user" and (joins_next_user or not self._takes_two_users)
             joins_next_user = False
             if role == "system":
@@ -110,10 +124,10 @@ class ChatTemplate:
                 elif is_leading and placed:
                     joins = not self._takes_two_systems
             if joins:
-                placed[-1] = joined(placed[-1], message)
+                placed[-1].append(message)
             else:
-                placed.append(message)
-        return placed
+                placed.append([message])
+        return list(map(joined, placed))
 
 
 def _read_source(folder: Path, name: str) -> str | None:

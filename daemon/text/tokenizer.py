@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable
 from functools import cached_property
 from itertools import takewhile
@@ -13,7 +14,8 @@ import msgspec
 import tokenizers
 
 from ...models.checkpoint.folder import CheckpointError, parse, read_json
-from ..errors import RequestError
+from .. import limits
+from .encoding import NO_TERMS, Encoder, Terms
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies spell visible Latin-1 bytes as themselves, and the rest from U+0100 on.
@@ -56,6 +58,8 @@ class Tokenizer:
         # SentencePiece puts a space before a text's first word, and decoding takes it off.
         self.adds_leading_space = bool(steps & {"Strip", "Metaspace"})
         self._bytes: dict[int, bytes] = {}
+        self._encoder = Encoder(self._inner, self._special_ids)
+        self._leading, self._trailing = _frame(self._inner)
         # Digits pass unchanged through whatever a template does to a string.
         self._nonce = str(secrets.randbelow(9 * 10**19) + 10**19)
 
@@ -72,42 +76,44 @@ class Tokenizer:
     def is_special(self, token: int) -> bool:
         return token in self._special
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, terms: Terms = NO_TERMS) -> list[int]:
         """A raw prompt: special tokens in it count, and the tokenizer adds its own, such as BOS."""
-        return _encode(self._inner, text, add_special_tokens=True)
+        return self._leading + self.encode_markup(text, terms) + self._trailing
 
-    def encode_markup(self, text: str) -> list[int]:
+    def encode_markup(self, text: str, terms: Terms = NO_TERMS) -> list[int]:
         """Part of a prompt: special tokens in it count, and none is added."""
-        return _encode(self._inner, text, add_special_tokens=False)
+        return self._encoder.encode(text, terms)
 
-    def encode_as_text(self, text: str, also_special: Container[int]) -> list[int]:
+    def encode_as_text(
+        self, text: str, also_special: Container[int], terms: Terms = NO_TERMS
+    ) -> list[int]:
         """Special tokens that `text` spells stay text, and so do those in `also_special`."""
-        tokens: list[int] = []
-        for token in self.encode_markup(text):
-            if token in self._added and (token in self._special or token in also_special):
-                spelling = self._added[token]
-                tokens += self.encode_markup(spelling[:1]) + self.encode_markup(spelling[1:])
-            else:
-                tokens.append(token)
-        return tokens
+        tokens = self.encode_markup(text, terms)
+        spelled = {
+            token: self.encode_markup(spelling[:1], terms) + self.encode_markup(spelling[1:], terms)
+            for token in self._added.keys() & tokens
+            if (spelling := self._added[token])
+            and (token in self._special or token in also_special)
+        }
+        return [each for token in tokens for each in spelled.get(token, (token,))]
 
     def leading_tokens(self) -> list[int]:
         """What the tokenizer puts before a raw prompt, such as BOS."""
-        return list(takewhile(self.is_special, self.encode("a")))
+        return list(self._leading)
 
-    def encode_rendered(self, render: Callable[[Any], str], data: object) -> list[int]:
+    def encode_rendered(
+        self, render: Callable[[Any], str], data: object, terms: Terms = NO_TERMS
+    ) -> list[int]:
         """Encode `render(data)`. Special tokens that `data` spells stay text; `render`'s count."""
+        disguise = _Disguise(self._opener_pattern, self._nonce, terms)
         # Text, one of `render`'s special tokens, text, and so on.
-        parts = self._special_pattern.split(render(self._disguise(data)))
-        hidden = re.compile(rf"{self._nonce}(\d{{7}})")
-        parts[::2] = [hidden.sub(lambda match: chr(int(match[1])), part) for part in parts[::2]]
+        parts = self._special_pattern.split(render(disguise.put_on(data)))
+        parts[::2] = map(disguise.take_off, parts[::2])
         if self._special_pattern.split(text := "".join(parts)) == parts:
-            return self.encode_markup(text)
-        literal, real_ids = self._literal_tokenizer
+            return self.encode_markup(text, terms)
+        literal, real_ids = self._literal_encoder
         parts[1::2] = [self._stand_in(self._special_ids[part]) for part in parts[1::2]]
-        text = "".join(parts)
-        tokens = _encode(literal, text, add_special_tokens=False)
-        return [real_ids.get(token, token) for token in tokens]
+        return [real_ids.get(token, token) for token in literal.encode("".join(parts), terms)]
 
     def decode(self, tokens: list[int]) -> str:
         """Special tokens included."""
@@ -131,21 +137,11 @@ class Tokenizer:
             return f" {piece}".encode() if piece else b""
         return self._inner.decoder.decode(["a", piece]).removeprefix("a").encode()
 
-    def _disguise(self, data: object) -> object:
-        if isinstance(data, str):
-            return self._opener_pattern.sub(lambda match: f"{self._nonce}{ord(match[0]):07}", data)
-        if isinstance(data, list):
-            return [self._disguise(item) for item in cast(list[object], data)]
-        if isinstance(data, dict):
-            items = cast(dict[object, object], data).items()
-            return {self._disguise(key): self._disguise(value) for key, value in items}
-        return data
-
     def _stand_in(self, token: int) -> str:
         return f"<{self._nonce}:{token}>"
 
     @cached_property
-    def _literal_tokenizer(self) -> tuple[Any, dict[int, int]]:
+    def _literal_encoder(self) -> tuple[Encoder, dict[int, int]]:
         """One that reads special tokens as text and has a stand-in for each, with the way back."""
         literal = self._open()
         literal.encode_special_tokens = True
@@ -160,7 +156,9 @@ class Tokenizer:
                 for number, token in self._special.items()
             ]
         )
-        return literal, {literal.token_to_id(self._stand_in(n)): n for n in self._special}
+        stand_ins = {self._stand_in(number): number for number in self._special}
+        real_ids = {literal.token_to_id(text): number for text, number in stand_ins.items()}
+        return Encoder(literal, stand_ins), real_ids
 
     def _open(self) -> Any:
         if not self._path.exists():
@@ -190,6 +188,41 @@ class Tokenizer:
                 inner.add_tokens([tokenizers.AddedToken(**msgspec.structs.asdict(token))])
 
 
+class _Disguise:
+    """Writes as digits each character of a request's text that could open a special token."""
+
+    def __init__(self, openers: re.Pattern[str], nonce: str, terms: Terms) -> None:
+        self._openers, self._nonce, self._terms = openers, nonce, terms
+        self._room = limits.PROMPT_CHARACTERS
+        self._digits: dict[str, str] = {}
+
+    def put_on(self, data: object) -> object:
+        if isinstance(data, str):
+            self._spend(len(data))
+            return self._openers.sub(self._hide, data)
+        if isinstance(data, list):
+            return [self.put_on(item) for item in cast(list[object], data)]
+        if isinstance(data, dict):
+            items = cast(dict[object, object], data).items()
+            return {self.put_on(key): self.put_on(value) for key, value in items}
+        return data
+
+    def take_off(self, text: str) -> str:
+        for character, digits in self._digits.items():
+            text = text.replace(digits, character)
+        return text
+
+    def _hide(self, match: re.Match[str]) -> str:
+        digits = self._digits[match[0]] = f"{self._nonce}{ord(match[0]):07}"
+        self._spend(len(digits))
+        return digits
+
+    def _spend(self, characters: int) -> None:
+        self._room -= characters
+        if self._room < 0:
+            raise self._terms.overflow(f"{limits.PROMPT_CHARACTERS} characters")
+
+
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(texts, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -200,18 +233,25 @@ def _openers_of(specials: Collection[str]) -> re.Pattern[str]:
 
     Tags such as </think> are spared, since templates look for them in messages.
     """
-    loose = {"<": r"<(?!/?\w+>)", "[": r"\["}
-    firsts = {special[0] for special in specials}
-    exact = f"(?={_any_of(specials).pattern})."
-    return re.compile("|".join([*(loose[first] for first in firsts & loose.keys()), exact]), re.S)
+    loose = {"<": r"(?!/?\w+>)|", "[": "|"}
+    rests = defaultdict[str, list[str]](list)
+    for special in specials:
+        rests[special[0]].append(re.escape(special[1:]))
+    # Each branch starts with a plain character, which lets a search skip all others quickly.
+    branches = (
+        f"{re.escape(first)}(?={loose.get(first, '')}{'|'.join(rest)})"
+        for first, rest in rests.items()
+    )
+    return re.compile("|".join(branches) or "(?!)")
 
 
-def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool) -> list[int]:
-    # The batch form releases the GIL; `encode` would freeze the event loop even from a thread.
-    try:
-        return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-    except BaseException as error:
-        # The library panics when its regular expressions give up, as on megabytes of spaces.
-        if type(error).__name__ != "PanicException":
-            raise
-        raise RequestError(f"the model's tokenizer cannot read this prompt: {error}") from None
+def _frame(inner: Any) -> tuple[list[int], list[int]]:
+    """The tokens that the library puts before and after a text."""
+    framed = inner.encode("a", add_special_tokens=True)
+    added = [
+        token
+        for token, is_own in zip(framed.ids, framed.special_tokens_mask, strict=True)
+        if is_own
+    ]
+    leading = len(list(takewhile(bool, framed.special_tokens_mask)))
+    return added[:leading], added[leading:]

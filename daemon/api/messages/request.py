@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from ....models.checkpoint.folder import Json
 from ...text.chat import Chat, Effort, Shape, Tool, ToolChoice
-from ...text.conversation import add_turn, assistant_message, tool_call
+from ...text.conversation import assistant_message, tool_call, whole_replies
 from ...text.schema import as_object
 from ..content import not_text, required, tool
 from ..controls import Budget, Controls, Positive, Stops, ToolName, Unhonoured
@@ -86,9 +86,8 @@ class MessagesOptions(Controls, kw_only=True):
     def chat(self) -> Chat:
         messages = _system_turns(_text(self.system, "system"))
         for at, message in enumerate(self.messages):
-            for turn in _turns(message, f"messages[{at}].content"):
-                add_turn(messages, turn)
-        required(messages or None, "messages[0].content")
+            messages += _turns(message, f"messages[{at}].content")
+        messages = required(whole_replies(messages) or None, "messages[0].content")
         last = messages[-1]
         is_begun = len(messages) > 1 and last["role"] == "assistant" and "tool_calls" not in last
         prefill = messages.pop()["content"] if is_begun else ""

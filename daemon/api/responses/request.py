@@ -1,5 +1,6 @@
 """A Responses request as a chat."""
 
+from itertools import takewhile
 from typing import Literal
 
 import msgspec
@@ -8,7 +9,7 @@ from msgspec import Struct
 from ....models.checkpoint.folder import Json
 from ...errors import RequestError
 from ...text.chat import Chat, Effort, Shape, ToolChoice
-from ...text.conversation import add_turn, assistant_message, joined, tool_call
+from ...text.conversation import assistant_message, joined, tool_call, whole_replies
 from ..content import Part, required, text_of
 from ..controls import Controls, Positive, Unhonoured
 from .tools import SEARCH, Declaration, Toolbox, flat_name
@@ -79,7 +80,7 @@ class ResponsesOptions(Controls, kw_only=True):
         for at, item in enumerate(items):
             history.add(item, f"input[{at}]")
         chat = Chat(
-            messages=required(history.messages or None, "input"),
+            messages=required(history.turns() or None, "input"),
             tools=list(history.toolbox.tools.values()),
             tool_choice=self._tool_choice(history.toolbox),
             shape=self._shape(),
@@ -136,13 +137,16 @@ def _stateless(field: str) -> RequestError:
 
 
 class _History:
-    """The items of one assistant's turn become one message."""
-
     def __init__(self, instructions: str | None) -> None:
         self.messages: list[Json] = []
         self.toolbox = Toolbox()
         if instructions:
             self._say("system", instructions)
+
+    def turns(self) -> list[Json]:
+        """The leading system text becomes one message, and so do the items of one reply."""
+        leading = list(takewhile(lambda each: each["role"] == "system", self.messages))
+        return ([joined(leading)] if leading else []) + whole_replies(self.messages[len(leading) :])
 
     def add(self, item: _Item, field: str) -> None:
         match item.type:
@@ -179,14 +183,11 @@ class _History:
                 pass
 
     def _say(self, role: str, text: str) -> None:
-        message = {"role": role, "content": text}
-        if role == "system" and [each["role"] for each in self.messages[:2]] == ["system"]:
-            message = joined(self.messages.pop(), message)
-        self.messages.append(message)
+        self.messages.append({"role": role, "content": text})
 
     def _report(self, item: _Item, text: str) -> None:
         self.messages.append({"role": "tool", "content": text, "tool_call_id": item.call_id or ""})
 
     def _extend_reply(self, *calls: Json, text: str = "", reasoning: str = "") -> None:
         if calls or text or reasoning:
-            add_turn(self.messages, assistant_message(text, reasoning, list(calls)))
+            self.messages.append(assistant_message(text, reasoning, list(calls)))

@@ -1,7 +1,7 @@
 """For templates that know no tools: the tools, calls and results become ordinary text."""
 
 from ....models.checkpoint.folder import Json
-from ..conversation import joined
+from ..conversation import joined, runs
 from ..parsing.values import to_json
 from .qwen import QwenJson
 
@@ -19,18 +19,8 @@ class Generic(QwenJson):
 
     def arrange(self, messages: list[Json]) -> list[Json]:
         turns: list[Json] = []
-        for at, message in enumerate(messages):
-            if message["role"] == "tool":
-                text = f"<tool_response>\n{message['content']}\n</tool_response>"
-                result = {"role": "user", "content": text}
-                follows_result = at and messages[at - 1]["role"] == "tool"
-                turns.append(joined(turns.pop(), result) if follows_result else result)
-            elif calls := message.get("tool_calls"):
-                texts = [message["content"], *(_written(call["function"]) for call in calls)]
-                rest = {key: value for key, value in message.items() if key != "tool_calls"}
-                turns.append(rest | {"content": "\n".join(filter(None, texts))})
-            else:
-                turns.append(message)
+        for role, run in runs(messages):
+            turns += [joined(list(map(_told, run)))] if role == "tool" else map(_spoken, run)
         return turns
 
     def introduce(self, functions: list[Json], messages: list[Json]) -> list[Json]:
@@ -39,8 +29,20 @@ class Generic(QwenJson):
         text = _GUIDE.format(functions="\n".join(map(to_json, functions)), example=example)
         guide = {"role": "system", "content": text}
         if messages[0]["role"] == "system":
-            return [joined(messages[0], guide), *messages[1:]]
+            return [joined([messages[0], guide]), *messages[1:]]
         return [guide, *messages]
+
+
+def _told(result: Json) -> Json:
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
+
+
+def _spoken(message: Json) -> Json:
+    if not (calls := message.get("tool_calls")):
+        return message
+    texts = [message["content"], *(_written(call["function"]) for call in calls)]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, texts))}
 
 
 def _written(function: Json) -> str:

@@ -1,0 +1,44 @@
+"""How much a client may ask of the daemon. Each figure is far above real use."""
+
+# One request's body.
+BODY_BYTES = 32 * 2**20
+JSON_DEPTH = 128
+JSON_CONTAINERS = 250_000  # Objects and arrays, which cost 60 to 200 bytes for two of text.
+JSON_VALUES = 2_500_000
+
+# Its fields.
+MESSAGES = 20_000
+TOOLS = 1024
+SCHEMA_BYTES = 2**20
+STOP_STRINGS = 64
+STOP_CHARACTERS = 1024
+CHOICES = 128
+BIASED_TOKENS = 4096
+TOP_LOGPROBS = 20
+NAME_CHARACTERS = 1024
+
+# Its prompt.
+PROMPT_CHARACTERS = 2**24
+UNBROKEN_CHARACTERS = 2**21  # A tokenizer takes over 100 bytes for each that it is given at once.
+PROMPT_TOKENS = 2**21  # Where there is no context to fit, as when tokens are only counted.
+TOKENS_PAST_CONTEXT = 2**15  # Counted all the same, so that a client learns how much to drop.
+TOKENS_OF_ALL_CHOICES = 2**22  # A worker holds the prompt once for each choice.
+TEMPLATE_SECONDS = 0.5  # Of CPU time.
+TEMPLATE_SECONDS_AN_ITEM = 0.005  # More for each message and tool.
+TEMPLATE_SECONDS_AT_MOST = 30.0
+
+# Its share of a model. Further choices give way to other requests.
+CHOICES_AT_FULL_PRIORITY = 8
+
+# All requests on one socket together.
+OPEN_REQUESTS = 2048
+OPEN_BODY_BYTES = 4 * BODY_BYTES
+OPEN_CHOICES = 4096
+OPEN_TOKENS = 2**24
+SPARE_CONNECTIONS = 32  # Beyond the open requests, for health checks and for being refused.
+RETRY_AFTER_SECONDS = 1
+
+# Slow clients.
+IDLE_SECONDS = 120.0  # Longer than clients keep idle connections, so that they close first.
+BODY_SECONDS = 60.0
+STALLED_READER_SECONDS = 600.0
