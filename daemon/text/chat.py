@@ -3,15 +3,23 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
+
 from ...models.checkpoint.folder import Json
+from .. import limits
+from ..errors import RequestError
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 
 
 @dataclass(frozen=True)
 class Tool:
     function: Json  # Name, description and parameters, as the template is shown them.
     strict: bool = False
+
+    def __post_init__(self) -> None:
+        _check_schema(self.parameters, f"the schema of {self.name} in tools", "tools")
 
     @property
     def name(self) -> str:
@@ -38,6 +46,9 @@ class Shape:
     regex: str | None = None
     choices: list[str] | None = None
 
+    def __post_init__(self) -> None:
+        _check_schema(self.schema or self.regex or self.choices, self.field, self.field)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Chat:
@@ -48,5 +59,12 @@ class Chat:
     thinks: bool | None = None  # None leaves it to `effort`, and then to the template.
     effort: Effort | None = None
     thinking_budget: int | None = None
+    verbosity: Verbosity | None = None
     variables: Json = field(default_factory=Json)  # For the template. They override all else.
     prefill: str = ""  # The start of the reply, which the model continues.
+
+
+def _check_schema(schema: object, name: str, param: str) -> None:
+    if len(msgspec.json.encode(schema)) > limits.SCHEMA_BYTES:
+        message = f"{name} is longer than {limits.SCHEMA_BYTES:,} bytes"
+        raise RequestError(message, param=param, code="limit_exceeded")

@@ -111,6 +111,14 @@ def answered_results(messages: list[Json]) -> list[Json]:
     return turns
 
 
+def without_oldest(messages: list[Json]) -> list[Json] | None:
+    """Less a quarter of the user's turns and their answers. None if only the last one is left."""
+    starts = [at for at, message in enumerate(messages) if message["role"] == "user"]
+    if len(starts) < 2:
+        return None
+    return messages[: starts[0]] + messages[starts[max(1, len(starts) // 4)] :]
+
+
 def runs(messages: list[Json]) -> list[tuple[str, list[Json]]]:
     """Each role's messages in a row."""
     return [(role, list(run)) for role, run in groupby(messages, lambda each: each["role"])]

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from tokenizers import models
 
+from .. import limits
+
 _LEAST_PIECE = 1024
 _SEARCH_WINDOW = 2**16  # A search holds the GIL.
 _PROBE_WORDS = "a", "It's", "42", "é", "鱻", "x_"
@@ -41,13 +43,15 @@ class Cuts:
         # Whether such a token matches depends on its neighbours, which a cut would hide.
         if not any(token.single_word for token in self._added):
             places += [gap.place for gap in _GAPS if self._allows(gap)]
-            places += [f"(?={re.escape(marker)})" for marker in self._sound(markers)]
+            if sound := self._sound(markers):  # Their first characters rule most places out.
+                firsts = re.escape("".join({marker[0] for marker in sound}))
+                places.append(f"(?=[{firsts}])(?={'|'.join(map(re.escape, sound))})")
         self._pattern = re.compile("|".join(places) or "(?!)")
 
     def pieces(self, text: str) -> Iterator[str]:
         """Texts that start alike are cut alike, up to the last piece of what they share."""
         start, searched = 0, _LEAST_PIECE
-        while searched < len(text):
+        while searched < min(len(text), start + limits.UNBROKEN_CHARACTERS):
             if found := self._pattern.search(text, searched, searched + _SEARCH_WINDOW):
                 yield text[start : found.start()]
                 start, searched = found.start(), found.start() + _LEAST_PIECE

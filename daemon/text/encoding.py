@@ -102,7 +102,7 @@ class Encoder:
     def _encode(self, texts: list[str]) -> list[list[int]]:
         # The batch form releases the GIL; `encode` would freeze the event loop even from a thread.
         try:
-            encodings = texts and self._inner.encode_batch_fast(texts, add_special_tokens=False)
+            encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
         except BaseException as error:
             # The library panics when its regular expressions give up, as on megabytes of spaces.
             if type(error).__name__ != "PanicException":

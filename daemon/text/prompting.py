@@ -85,7 +85,7 @@ class Prompter:
     def _render(self, chat: Chat, terms: Terms) -> list[int]:
         syntax, functions = self._format, [tool.function for tool in chat.tools]
         messages = syntax.arrange(results_after_calls(chat.messages))
-        variables = self._reasoning_variables(chat) | chat.variables
+        variables = self._variables(chat) | chat.variables
         if not functions:
             return self._template.encode(messages, variables, None, terms)
         if isinstance(syntax, Generic):
@@ -95,8 +95,8 @@ class Prompter:
         tools = list(map(syntax.declare, functions))
         return self._tool_template.encode(messages, variables, tools, terms)
 
-    def _reasoning_variables(self, chat: Chat) -> Json:
-        variables: Json = {}
+    def _variables(self, chat: Chat) -> Json:
+        variables: Json = {"verbosity": chat.verbosity} if chat.verbosity else {}
         if chat.effort:
             variables["reasoning_effort"] = self._format.efforts.get(chat.effort, chat.effort)
             variables["enable_thinking"] = chat.effort not in ("none", "minimal")

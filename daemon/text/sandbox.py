@@ -91,6 +91,7 @@ def compile_template(source: str) -> jinja2.Template:
     environment.filters.update(tojson=_to_json, _checked=_checked, _width=_width)
     environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
     tree: nodes.Template = environment.parse(source)
+    _end_idle_loops(tree)
     _add_checks(tree)
     return environment.from_string(tree.set_environment(environment))
 
@@ -98,6 +99,40 @@ def compile_template(source: str) -> jinja2.Template:
 def render(template: jinja2.Template, variables: dict[str, Any], seconds: float) -> str:
     _timer.set(_Timer(seconds))
     return template.render(variables)
+
+
+def _end_idle_loops(tree: nodes.Template) -> None:
+    """A loop whose turns do nothing once a flag is set may as well end there, as nothing unsets it.
+
+    Gemma 4's template has such a search for every message, which takes the square of their number.
+    """
+    namespaces = {
+        each.target.name
+        for each in tree.find_all(nodes.Assign)
+        if isinstance(each.target, nodes.Name)
+        and isinstance(each.node, nodes.Call)
+        and each.node.node == nodes.Name("namespace", "load")
+    }
+    for loop in tree.find_all(nodes.For):
+        match loop:
+            case nodes.For(
+                target=nodes.Name(name=item), body=[nodes.If() as branch], else_=[], test=None
+            ):
+                stop: list[nodes.Node] = [nodes.Break(lineno=branch.lineno)]
+                test = branch.test.node if isinstance(branch.test, nodes.Not) else branch.test
+                if not _is_flag(test, namespaces - {item}):
+                    continue
+                if not branch.body:
+                    branch.body = stop
+                elif not (branch.elif_ or branch.else_):
+                    branch.else_ = stop
+            case _:
+                pass
+
+
+def _is_flag(test: nodes.Node, namespaces: set[str]) -> bool:
+    holder = test.node if isinstance(test, nodes.Getattr) else None
+    return isinstance(holder, nodes.Name) and holder.name in namespaces
 
 
 def _add_checks(tree: nodes.Template) -> None:

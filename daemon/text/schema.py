@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any, cast
 from urllib.parse import unquote
 
@@ -15,7 +16,7 @@ _KINDS: dict[type, str] = {
     str: "string",
     list: "array",
 }
-_MOST_BRANCHES = 256
+_MOST_FORKS, _MOST_BRANCHES = 256, 4096
 
 
 def kind_of(value: object) -> str:
@@ -35,6 +36,7 @@ class Schema:
     def __init__(self, node: object = None, root: Json | None = None) -> None:
         self.node = as_object(node)
         self.root = self.node if root is None else root
+        self._members: dict[str | None, Schema] = {}
 
     @cached_property
     def branches(self) -> list[Json]:
@@ -42,7 +44,13 @@ class Schema:
 
         What cannot be flattened stays in the branch under its own keyword.
         """
-        return list(self._flatten(self.node, iter(range(_MOST_BRANCHES))))
+        flat = list(islice(self._flatten(self.node, iter(range(_MOST_FORKS))), _MOST_BRANCHES + 1))
+        return flat if len(flat) <= _MOST_BRANCHES else [self.node]
+
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        """Of the members that it declares."""
+        return frozenset(key for each in self.branches for key in as_object(each.get("properties")))
 
     @cached_property
     def kinds(self) -> frozenset[str]:
@@ -61,10 +69,15 @@ class Schema:
         return Schema(node, self.root)
 
     def member(self, key: str) -> "Schema":
-        named = [as_object(branch.get("properties")).get(key) for branch in self.branches]
-        others = [branch.get("additionalProperties") for branch in self.branches]
-        return self._any_of(named if any(named) else others)
+        """Remembered, since a reply may ask for it once a token."""
+        name = key if key in self.keys else None
+        if name not in self._members:
+            named = [as_object(branch.get("properties")).get(key) for branch in self.branches]
+            others = [branch.get("additionalProperties") for branch in self.branches]
+            self._members[name] = self._any_of(named if any(named) else others)
+        return self._members[name]
 
+    @cached_property
     def item(self) -> "Schema":
         return self._any_of([branch.get("items") for branch in self.branches])
 

@@ -37,27 +37,37 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
+        self._begun = [0] * len(stops)  # How much of each the held text ends with.
         self.found: str | None = None
 
     def add(self, text: str) -> str:
         """The text that is now safe to send. Once `found` is set, the reply is over."""
-        text = self._held + text
-        if matches := [(text.find(stop), stop) for stop in self._stops if stop in text]:
+        if not self._stops:
+            return text
+        known, text = len(self._held), self._held + text
+        # No stop string can start earlier than it had begun, so no place is tried twice.
+        searches = [
+            (stop, known - begun) for stop, begun in zip(self._stops, self._begun, strict=True)
+        ]
+        if matches := [
+            (at, stop) for stop, since in searches if (at := text.find(stop, since)) >= 0
+        ]:
             start, self.found = min(matches)
-            self._held = ""
+            self.flush()
             return text[:start]
-        safe = min((unfinished_start(text, stop) for stop in self._stops), default=len(text))
+        self._begun = [len(text) - unfinished_start(text, stop, since) for stop, since in searches]
+        safe = len(text) - max(self._begun)
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self._held, self._begun = self._held, "", [0] * len(self._stops)
         return held
 
 
-def unfinished_start(text: str, stop: str) -> int:
+def unfinished_start(text: str, stop: str, since: int = 0) -> int:
     """Where the longest tail of `text` that begins `stop` starts."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(since, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

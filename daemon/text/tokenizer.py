@@ -6,7 +6,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable
 from functools import cached_property
-from itertools import takewhile
+from itertools import compress, takewhile
 from pathlib import Path
 from typing import Any, cast
 
@@ -248,10 +248,7 @@ def _openers_of(specials: Collection[str]) -> re.Pattern[str]:
 def _frame(inner: Any) -> tuple[list[int], list[int]]:
     """The tokens that the library puts before and after a text."""
     framed = inner.encode("a", add_special_tokens=True)
-    added = [
-        token
-        for token, is_own in zip(framed.ids, framed.special_tokens_mask, strict=True)
-        if is_own
-    ]
-    leading = len(list(takewhile(bool, framed.special_tokens_mask)))
+    mask: list[int] = framed.special_tokens_mask
+    added: list[int] = list(compress(framed.ids, mask))
+    leading = len(list(takewhile(bool, mask)))
     return added[:leading], added[leading:]

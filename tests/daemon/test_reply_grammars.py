@@ -247,9 +247,8 @@ def test_a_request_that_demands_nothing_has_no_grammar():
 
 
 def test_a_schema_nested_past_pythons_limit_is_refused():
-    schema = {}
-    for _ in range(50_000):
-        schema = {"items": schema}
-    demands = Demands(expectation=expecting("qwen", []), shape=Shape("f", schema))
-    with pytest.raises(RequestError, match="f is not supported: it is nested too deeply"):
-        reply_grammar(demands, vocabulary("tokens")[1])
+    chain = {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(999)}
+    schema = {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": chain}
+    tool = Tool({"name": "f", "parameters": schema}, strict=True)
+    with pytest.raises(RequestError, match="not supported: it is nested too deeply"):
+        reply_grammar(Demands(expectation=expecting("gemma4", [tool])), vocabulary("tokens")[1])

@@ -119,6 +119,19 @@ ODD = [
     ("qwen-xml", xml(other="[1, 2]", more="x"), [note(other=[1, 2], more="x")]),
     ("qwen-xml", xml(meta='{"a": 1} or so'), [note(meta={"a": 1}), ("text", " or so\n")]),
     ("qwen-xml", xml(text="figs").replace("\n</parameter>", ""), [FIGS]),
+    ("qwen-xml", xml(text="a", due=7).replace("\n</parameter>", ""), [note(text="a", due=7)]),
+    (
+        "qwen-xml",
+        xml(tags='["a"]', due=7).replace("\n</parameter>", "", 1),
+        [note(tags=["a"], due=7)],
+    ),
+    ("qwen-xml", xml(text="figs").replace("\n</parameter>\n</function>", ""), [FIGS]),
+    (
+        "qwen-xml",
+        xml(text="a\n<parameter=x>\n<parameter=text>"),
+        [note(text="a\n<parameter=x>\n<parameter=text>")],
+    ),
+    ("qwen-xml", xml(text="a</tool_call>b"), [note(text="a</tool_call>b")]),
     ("qwen-xml", xml(text="figs").replace("<tool_call>", "Sure."), [SURE, FIGS]),
     ("qwen-xml", "<function=x> is a tag", [("text", "<function=x> is a tag")]),
     ("qwen-xml", qwen(FIGS_JSON), [FIGS]),
@@ -131,6 +144,11 @@ ODD = [
         "gemma4",
         '<|tool_call>call:save_note{due:10:30,meta:{test:unit:<|"|>a,b<|"|>}}<tool_call|>',
         [note(due="10:30", meta={"test:unit": "a,b"})],
+    ),
+    (
+        "gemma4",
+        '<|tool_call>call:save_note{meta:{a,b:1,c, d[]:<|"|>e<|"|>}}<tool_call|>',
+        [note(meta={"a,b": 1, "c, d[]": "e"})],
     ),
     ("harmony", "No header.", [("text", "No header.")]),
 ]

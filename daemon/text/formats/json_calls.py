@@ -7,6 +7,8 @@ from ..schema import Schema
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _LABEL_KEYS = ("id", "type")
+# Or a reply could have its text read again from every marker in it.
+_LONG_START, _MOST_LONG_FALSE_STARTS = 256, 4
 
 
 def read_arguments(reply: Reply, values: Values, schema: Schema) -> Reading[None]:
@@ -23,7 +25,7 @@ def read_arguments(reply: Reply, values: Values, schema: Schema) -> Reading[None
 
 
 def read_call_object(reply: Reply, ends: tuple[str, ...], *, only_known: bool) -> Reading[bool]:
-    """An object with a name and arguments, in any order. If it is no call, nothing is read."""
+    """An object with a name and arguments, in any order. If it is no call, it is left as text."""
     cursor, values = reply.cursor, Values(reply.cursor, ends)
     cursor.mark()
     yield from cursor.skip()
@@ -32,7 +34,11 @@ def read_call_object(reply: Reply, ends: tuple[str, ...], *, only_known: bool) -
     is_cut_off = name not in reply.schemas and not (yield from cursor.peek())
     seen = cursor.unmark()
     if not name or is_cut_off or (only_known and name not in reply.schemas):
-        cursor.put_back(seen)
+        reply.long_false_starts += len(seen) > _LONG_START
+        if len(seen) > _LONG_START and reply.long_false_starts > _MOST_LONG_FALSE_STARTS:
+            reply.text(seen)
+        else:
+            cursor.put_back(seen)
         return False
     if early:
         cursor.put_back(f"arguments: {''.join(early)}")

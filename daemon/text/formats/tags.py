@@ -1,5 +1,6 @@
 """Calls with a tag for each parameter, whose value is raw text if a string and JSON if not."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from ..grammar.arguments import Signature
@@ -47,14 +48,16 @@ class Tags:
         start, ends = self.parameter[0], (closer, opener, self.outer_closer)
         with reply.call(name.strip()) as schema:
             reply.arguments("{")
-            separator = ""
+            separator, awaited = "", set(schema.keys)
             while (yield from cursor.pass_until(reply.text, start, *ends)) == start:
                 cursor.take(len(start))
                 tag = yield from cursor.take_until(">", "\n")
                 yield from cursor.accept(">")
-                key = tag.partition('"')[0].strip()
+                awaited.discard(key := _key_in(tag))
                 reply.arguments(f"{separator}{to_json(key)}: ")
-                yield from self._read_value(reply, schema.member(key), _IS_STRING[True] in tag)
+                yield from self._read_value(
+                    reply, schema.member(key), _IS_STRING[True] in tag, awaited
+                )
                 separator = ", "
             reply.arguments("}")
         yield from cursor.accept(closer)
@@ -77,37 +80,53 @@ class Tags:
         head = lark.marker(f"\n{opener}"), text(f"{signature.name}{after_name}\n")
         return " ".join([*head, either(bodies), lark.marker(closer)])
 
-    def _read_value(self, reply: Reply, schema: Schema, is_string: bool) -> Reading[None]:
+    def _read_value(
+        self, reply: Reply, schema: Schema, is_string: bool, awaited: Container[str]
+    ) -> Reading[None]:
         cursor = reply.cursor
         yield from cursor.accept(self.padding)
         may_be_string = is_string or "string" in schema.kinds
         if not may_be_string and (yield from _starts_as_json(cursor)):
             ends = self.parameter[2], self.call[2], self.outer_closer
             yield from Values(cursor, ends).value(reply.arguments, schema)
-            yield from self._pass_value(cursor, reply.text)
+            yield from self._pass_value(cursor, reply.text, awaited)
             return
         if is_string:
             value = Spelled.in_quotes(reply.arguments, schema)
         else:
             value = Spelled.raw(reply.arguments, schema, *(["null"] * self.labels_strings))
-        yield from self._pass_value(cursor, value.add)
+        yield from self._pass_value(cursor, value.add, awaited)
         value.close()
 
-    def _pass_value(self, cursor: Cursor, sink: Sink) -> Reading[None]:
-        """A closing tag counts only if what follows it fits, since a value may quote one."""
+    def _pass_value(self, cursor: Cursor, sink: Sink, awaited: Container[str]) -> Reading[None]:
+        """A closing tag counts only if what follows it fits, since a value may quote one.
+
+        Where it is missing, a line that opens one of the `awaited` parameters ends the value too.
+        """
         followers = {
             self.parameter[2]: (self.parameter[0], self.call[2], self.outer_closer),
             self.call[2]: (self.outer_closer,),
+            self.outer_closer: (),
         }
         closers = [padding + closer for closer in followers for padding in (self.padding, "")]
-        while found := (yield from cursor.pass_until(sink, *closers)):
+        next_line = f"\n{self.parameter[0]}"
+        while found := (yield from cursor.pass_until(sink, *closers, next_line)):
+            if found == next_line:
+                cursor.take(len(found))
+                tag = yield from cursor.take_until(">", "\n")
+                if _key_in(tag) in awaited:
+                    cursor.put_back(self.parameter[0] + tag)
+                    return
+                sink(found)
+                cursor.put_back(tag)
+                continue
             closer = found.removeprefix(self.padding)
             passed = cursor.take(len(found)) + (yield from cursor.skip())
             if (yield from cursor.sees(*followers[closer])):
                 return
-            ahead = yield from cursor.peek(max(map(len, followers[closer])))
-            if any(each.startswith(ahead) for each in followers[closer]):  # The reply ends here.
-                cursor.take(len(ahead))
+            ahead = yield from cursor.peek(max(map(len, followers[closer]), default=1))
+            if not ahead or any(each.startswith(ahead) for each in followers[closer]):
+                cursor.take(len(ahead))  # The reply ends here.
                 return
             sink(found)
             cursor.put_back(passed[len(found) :])
@@ -122,8 +141,8 @@ class Tags:
             tail = after_key.removesuffix(">") + label + ">" + self.padding
             tag = f"{_ANY_KEY} {text(tail)}" if key is None else text(key + tail)
             if is_string:
-                # Any closing tag in a value could end it for the reader.
-                limits = without(self.call[2]), *value
+                # These tags in a value could end it for the reader.
+                limits = without(self.call[2]), without(f"\n{opener}"), *value
                 options.append(f"{tag} {lark.text_then(closer, *limits, gap=self.padding)}")
             else:
                 options.append(f"{tag} {value[0]} {lark.marker(self.padding + closer)}")
@@ -150,6 +169,10 @@ class Tags:
             if kind != "string" and (kind or self.labels_strings):  # Or raw text covers it.
                 rules.append((False, [signature.json(lark, schema.part(branch))]))
         return rules
+
+
+def _key_in(tag: str) -> str:
+    return tag.partition('"')[0].strip()
 
 
 def _starts_as_json(cursor: Cursor) -> Reading[bool]:

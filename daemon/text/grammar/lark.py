@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from llguidance import regex_to_lark
 
 from ....models.checkpoint.folder import Json
+from ....models.grammar_stack import LONGEST_GRAMMAR
 from ..tokenizer import Tokenizer
 
 ANY_TEXT = "/(?s:.*)/"
@@ -20,6 +21,11 @@ NOTHING = '""'
 # Unbounded white space lets a model that dislikes the grammar stall for ever.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _INDENTED = {"whitespace_pattern": r"[ \n\t]{1,40}"}
+
+
+class TooLongError(Exception):
+    def __init__(self) -> None:
+        super().__init__(f"its grammar is longer than {LONGEST_GRAMMAR:,} characters")
 
 
 def text(characters: str) -> str:
@@ -45,9 +51,10 @@ class Lark:
         self.tokenizer = tokenizer
         self._definitions: dict[str, str] = {}
         self._terminals: dict[str, str] = {}
+        self._length = 0
 
     def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._definitions.values()])
+        return "\n".join([self._counted(f"start: {start}"), *self._definitions.values()])
 
     def declare(self) -> str:
         """The name for a rule that refers to itself."""
@@ -57,7 +64,7 @@ class Lark:
 
     def rule(self, body: str, *, name: str | None = None) -> str:
         name = name or self.declare()
-        self._definitions[name] = f"{name}: {body}"
+        self._definitions[name] = self._counted(f"{name}: {body}")
         return name
 
     def terminal(self, body: str) -> str:
@@ -80,6 +87,13 @@ class Lark:
         """Unless it is strict, keywords that cannot be enforced are ignored."""
         options = (_INDENTED if indented else _ONE_LINE) | {"lenient": not strict}
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+
+    def _counted(self, line: str) -> str:
+        """As it is written, since a schema can ask for the square of its own size."""
+        self._length += len(line) + 1
+        if self._length > LONGEST_GRAMMAR:
+            raise TooLongError
+        return line
 
 
 def _spell(parts: list[str | int]) -> str:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from llguidance import LLMatcher
 
-from ....models.grammar_stack import LONGEST_GRAMMAR, with_stack_for
+from ....models.grammar_stack import with_stack_for
 from ...errors import RequestError
 from ..chat import Shape, Tool
 from ..parsing.parser import Expectation
 from ..schema import Schema
 from ..tokenizer import Tokenizer
 from .arguments import Signature, UnsupportedKeywordError
-from .lark import Lark, either, regex, text
+from .lark import Lark, TooLongError, either, regex, text
 
 _ANY_TOKENS = "<[*]>*"
 _CHARACTERS_A_TOKEN = 4
@@ -73,12 +73,10 @@ def _checked(tokenizer: Tokenizer, start: Callable[[Lark], str]) -> tuple[str, s
     lark = Lark(tokenizer)
     try:
         source = lark.source(start(lark))
-    except UnsupportedKeywordError as error:
+    except (UnsupportedKeywordError, TooLongError) as error:
         return "", str(error)
     except RecursionError:
         return "", "it is nested too deeply"
-    if len(source) > LONGEST_GRAMMAR:
-        return "", f"its grammar is longer than {LONGEST_GRAMMAR:,} characters"
     fault = with_stack_for(source, lambda: LLMatcher.validate_grammar(source))
     return source, " ".join(_PLACE_IN_SOURCE.sub("", fault).split())[:500]
 

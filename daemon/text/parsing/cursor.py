@@ -4,6 +4,7 @@ A reader is a generator that yields when it needs more. No method here answers u
 could not change the answer, so no reader can depend on where the text was split.
 """
 
+from collections import deque
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
@@ -13,22 +14,28 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 SPACE = " \t\r\n"
+_WINDOW = 256  # Every step costs the length of the unread text, so only this much is in view.
 
 
 class Cursor:
     def __init__(self) -> None:
         self._unread = ""
-        self._has_ended = False
+        self._out_of_view = deque[str]()
+        self._is_all_fed = False
         self._trail: list[str] | None = None
 
+    @property
+    def _has_ended(self) -> bool:
+        return self._is_all_fed and not self._out_of_view
+
     def feed(self, text: str, *, is_last: bool) -> None:
-        self._unread += text
-        self._has_ended = is_last
+        self._out_of_view += _windows(text)
+        self._is_all_fed = is_last
 
     def peek(self, count: int = 1) -> Reading[str]:
         """The next characters. Fewer only at the end."""
         while len(self._unread) < count and not self._has_ended:
-            yield
+            yield from self._more()
         return self._unread[:count]
 
     def sees(self, *literals: str) -> Reading[str]:
@@ -36,7 +43,7 @@ class Cursor:
         while not self._has_ended and any(
             len(each) > len(self._unread) and each.startswith(self._unread) for each in literals
         ):
-            yield
+            yield from self._more()
         return max(filter(self._unread.startswith, literals), key=len, default="")
 
     def accept(self, *literals: str) -> Reading[str]:
@@ -76,7 +83,8 @@ class Cursor:
 
     def put_back(self, text: str) -> None:
         """Make `text` the next to be read. If there is a mark, it must be what was just taken."""
-        self._unread = text + self._unread
+        self._out_of_view.extendleft(reversed(_windows(text + self._unread)))
+        self._unread = ""
         if self._trail is not None and text:
             self._trail = ["".join(self._trail).removesuffix(text)]
 
@@ -87,3 +95,13 @@ class Cursor:
         """What has been read since the mark."""
         trail, self._trail = self._trail or [], None
         return "".join(trail)
+
+    def _more(self) -> Reading[None]:
+        if self._out_of_view:
+            self._unread += self._out_of_view.popleft()
+        else:
+            yield
+
+
+def _windows(text: str) -> list[str]:
+    return [text[start : start + _WINDOW] for start in range(0, len(text), _WINDOW)]

@@ -27,9 +27,10 @@ class Reply:
         self.strays = strays  # Markers, which mean nothing where text is expected.
         self.is_shaped = is_shaped  # A grammar shapes its text, so nothing in that is a marker.
         self.kind: Kind = "text"  # Of the part being read.
-        self._fragments: list[Fragment] = []
+        self.long_false_starts = 0  # Of calls, each of which had to be read again as text.
+        self._fragments: list[tuple[Kind, list[str]]] = []
         self._is_starting = False  # The part follows another, and has been white space so far.
-        self._space: str = ""
+        self._space: list[str] = []
         self._asides: list[str] | None = None  # Text from inside the call that is open.
 
     def text(self, text: str) -> None:
@@ -54,23 +55,24 @@ class Reply:
         self._add("arguments", text)
 
     def begin(self, kind: Kind) -> None:
-        self.kind, self._is_starting, self._space = kind, True, ""
+        self.kind, self._is_starting, self._space = kind, True, []
 
     def finish(self) -> None:
         if self.kind == "text" and not self._is_starting:
-            self._add("text", self._space)
+            self._add("text", "".join(self._space))
 
     def take_fragments(self) -> list[Fragment]:
         fragments, self._fragments = self._fragments, []
-        return fragments
+        return [Fragment(kind, "".join(pieces)) for kind, pieces in fragments]
 
     def _prose(self, kind: Kind, text: str) -> None:
         if kind != self.kind:
             self.begin(kind)
-        text = self._space + text
-        body = text.rstrip(SPACE)
-        self._space = text[len(body) :]
-        if body and self._is_starting:  # The first line keeps its indentation.
+        if not (body := text.rstrip(SPACE)):
+            self._space.append(text)
+            return
+        body, self._space = "".join([*self._space, body]), [text[len(body) :]]
+        if self._is_starting:  # The first line keeps its indentation.
             blank = len(body) - len(body.lstrip(SPACE))
             body, self._is_starting = body[body.rfind("\n", 0, blank) + 1 :], False
         self._add(kind, body)
@@ -78,6 +80,7 @@ class Reply:
     def _add(self, kind: Kind, text: str) -> None:
         if not text:
             return
-        if kind != "call" and self._fragments and self._fragments[-1].kind == kind:
-            text = self._fragments.pop().text + text
-        self._fragments.append(Fragment(kind, text))
+        if kind != "call" and self._fragments and self._fragments[-1][0] == kind:
+            self._fragments[-1][1].append(text)
+        else:
+            self._fragments.append((kind, [text]))

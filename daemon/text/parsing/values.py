@@ -30,7 +30,8 @@ class Spelled:
 
     def __init__(self, write: Sink, other_kinds: frozenset[str]) -> None:
         self._write, self._other_kinds = write, other_kinds
-        self._held: str | None = ""
+        self._held: list[str] | None = []
+        self._head = ""  # Enough of the text to tell what it may be.
 
     @classmethod
     def in_quotes(cls, write: Sink, schema: Schema) -> "Spelled":
@@ -45,11 +46,12 @@ class Spelled:
         if self._held is None:
             self._write(to_json(text)[1:-1])
             return
-        self._held += text
-        opens = {"[": "array", "{": "object"}.get(self._held[:_LONGEST_SCALAR].lstrip()[:1])
-        is_short = len(self._held) <= _LONGEST_SCALAR
+        self._held.append(text)
+        self._head = (self._head + text)[: _LONGEST_SCALAR + 1]
+        opens = {"[": "array", "{": "object"}.get(self._head[:_LONGEST_SCALAR].lstrip()[:1])
+        is_short = len(self._head) <= _LONGEST_SCALAR
         if not (self._other_kinds and (is_short or opens in self._other_kinds)):
-            self._write(to_json(self._held)[:-1])
+            self._write(to_json("".join(self._held))[:-1])
             self._held = None
 
     def close(self, last: str = "") -> None:
@@ -57,14 +59,14 @@ class Spelled:
         if self._held is None:
             self._write(to_json(last)[1:])
             return
-        self._held += last
-        literal = self._held.strip(SPACE)
+        text = "".join([*self._held, last])
+        literal = text.strip(SPACE)
         literal = _PYTHON_WORDS.get(literal, literal)
         with suppress(msgspec.DecodeError, RecursionError):
             if kind_of(msgspec.json.decode(literal)) in self._other_kinds:
                 self._write(literal)
                 return
-        self._write(to_json(self._held))
+        self._write(to_json(text))
 
 
 class Values:
@@ -109,10 +111,13 @@ class Values:
         """An object's next key, or None once it has closed."""
         if (yield from self._closes()):
             return None
-        key = yield from self.text(":")
+        if self._fence and not (yield from self._cursor.sees(*self._quotes)):
+            key = (yield from self._cursor.take_until(":", "}", *self._ends)).strip(SPACE)
+        else:
+            key = yield from self.text(":")
         yield from self._cursor.skip()
         yield from self._cursor.accept(":")
-        if self._fence:  # There keys are never quoted, even those with a colon, as in `test:unit`.
+        if self._fence:  # There keys are never quoted, even those like `a,b` or `test:unit`.
             run = yield from self._cursor.take_until(*",{}[]", *self._quotes, *self._ends)
             more, colon, value = run.rpartition(":")
             if colon and value in ("", "true", "false", "null"):
@@ -146,7 +151,7 @@ class Values:
 
     def _items(self, write: Sink, schema: Schema, depth: int) -> Reading[None]:
         write("[")
-        separator, item = "", schema.item()
+        separator, item = "", schema.item
         while not (yield from self._closes()):
             write(separator)
             yield from self.value(write, item, depth + 1)

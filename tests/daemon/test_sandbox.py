@@ -1,0 +1,51 @@
+"""Templates that run away, and ones that only look as if they might."""
+
+import jinja2
+import pytest
+
+from treadle.daemon.text.sandbox import RunawayError, compile_template, render
+
+GROW = "{% set n = namespace(v=START) %}{% for _ in range(99) %}{% set n.v = NEXT %}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("source", "fault"),
+    [
+        (
+            "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
+            "ran",
+        ),
+        ("{% macro f(n) %}{{ n and f(n - 1) ~ f(n - 1) or '' }}{% endmacro %}{{ f(50) }}", "ran"),
+        ("{% for _ in range(99999) %}{{ page }}{% endfor %}", "wrote"),
+        ("{% set a %}{% for _ in range(999) %}{{ page }}{% endfor %}{% endset %}", "wrote"),
+        ("{% macro f(a) %}{{ f(a ~ a) }}{% endmacro %}{{ f(page) }}", "wrote"),
+        (GROW.replace("START", "page").replace("NEXT", "n.v ~ n.v"), "wrote"),
+        (GROW.replace("START", "3").replace("NEXT", "n.v * n.v"), "number"),
+        ("{{ 'a' * 10**12 }}", "wrote"),
+        ("{{ 'a'.ljust(10**12) }}", "wrote"),
+        ("{{ 'a' | center(width=1000000000000) }}", "wrote"),
+        ("{{ 9 ** (9 ** 9) }}", "number"),
+    ],
+)
+def test_a_runaway_is_stopped(source, fault):
+    with pytest.raises(RunawayError, match=fault):
+        render(compile_template(source), {"page": "a" * 10**5}, 0.02 if fault == "ran" else 30)
+
+
+@pytest.mark.parametrize(
+    ("body", "turns"),
+    [
+        ("{% if not n.done %}{{ i }}{% set n.done = i == 2 %}{% endif %}", 4),
+        ("{% if n.done %}{% elif i == 2 %}{% set n.done = true %}{% else %}{{ i }}{% endif %}", 4),
+        ("{% if n.done %}a{% else %}{% set n.done = true %}{% endif %}", 9),
+        ("{% if not n.done %}{% set n.done = true %}{% endif %}{{ i }}", 9),
+        ("{% if loop.last %}{{ loop.length }}{% endif %}", 9),
+        ("{% if i.real %}{{ i }}{% endif %}", 9),
+    ],
+)
+def test_a_loop_ends_early_only_if_the_rest_of_it_would_do_nothing(body, turns):
+    source = f"{{% set n = namespace(done=false) %}}{{% for i in items %}}{body}{{% endfor %}}"
+    items = iter(range(9))
+    expected = jinja2.Template(source).render(items=range(9))
+    assert render(compile_template(source), {"items": items}, 30) == expected
+    assert 9 - len(list(items)) == turns

@@ -1,0 +1,68 @@
+"""Seeded damage. FUZZ_SCALE multiplies the rounds, and FUZZ_SEED chooses other ones."""
+
+import copy
+import os
+import random
+
+ODD_VALUES = [
+    *(None, True, False, 0, 1, -1, 2, 0.5, -0.0, 1e308, 5e-324, 2**31, 2**64, -(10**40)),
+    *(
+        "",
+        " ",
+        "a",
+        "\0",
+        "\n",
+        "\ud83e",
+        "é" * 300,
+        "{",
+        "[1]",
+        "{}",
+        '{"a": NaN}',
+        "../..",
+        "(",
+        "#",
+    ),
+    *("<|im_end|>", "<think>", "auto", "none", "required", "text", "function", "tool", "object"),
+    *([], [[]], [None], [1], ["a"], [{}], {}, {"type": None}, {"": ""}, {"$ref": "#"}, {"1": 1}),
+]
+
+
+def rounds(name, count):
+    """A source of chance for each round."""
+    seed = os.environ.get("FUZZ_SEED", "0")
+    for number in range(count * int(os.environ.get("FUZZ_SCALE", "1"))):
+        yield random.Random(f"{name} {seed} {number}")
+
+
+def damaged(document, chance):
+    """With a few values, anywhere in it, dropped, repeated, moved or replaced."""
+    document = copy.deepcopy(document)
+    for _ in range(chance.randint(1, 3)):
+        places = list(_places(document))
+        (holder, key), (other, other_key) = chance.choices(places, k=2)
+        match chance.randrange(6):
+            case 0:
+                del holder[key]
+            case 1 if isinstance(holder, list):
+                holder.insert(chance.randrange(len(holder)), copy.deepcopy(holder[key]))
+            case 2:
+                holder[key] = copy.deepcopy(other[other_key])
+            case _:
+                alike = [each for each in ODD_VALUES if type(each) is type(holder[key])]
+                holder[key] = copy.deepcopy(chance.choice(chance.choice([alike, ODD_VALUES])))
+    return document
+
+
+def split(text, chance, longest=6):
+    pieces = []
+    while text:
+        length = chance.randint(0, longest)
+        pieces, text = [*pieces, text[:length]], text[length:]
+    return pieces
+
+
+def _places(value):
+    if isinstance(value, dict | list):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from _places(value[key])
