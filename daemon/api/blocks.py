@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ...models.checkpoint.folder import Json
 from ..serving.generation import Delta, Generation
+from ..serving.model import LoadedModel
 from ..text.parsing.reply import Fragment, Kind
 from .replies import event
 
@@ -29,8 +30,14 @@ class Block:
 class BlockDialogue(ABC):
     """For protocols with one choice and named events. Each hook returns the events to send."""
 
-    def __init__(self) -> None:
+    echoes = False
+
+    def __init__(self, model_name: str | None) -> None:
+        self.model_name = model_name or ""
         self.blocks: list[Block] = []
+
+    def begin(self, model: LoadedModel) -> None:
+        self.model_name = self.model_name or model.name
 
     @abstractmethod
     def opened(self, block: Block) -> list[Json]: ...

@@ -6,7 +6,9 @@ from msgspec import Struct
 
 from ...models.checkpoint.folder import Json
 from ..errors import RequestError
+from ..exchange import measure_embedded
 from ..text.chat import Tool
+from ..text.conversation import tool_call
 
 T = TypeVar("T")
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
@@ -41,6 +43,12 @@ def required(value: T | None, field: str) -> T:
     if value is None:
         raise RequestError(f"{field} is required", param=field)
     return value
+
+
+def past_call(call_id: str | None, name: str, arguments: str | Json | None, field: str) -> Json:
+    if isinstance(arguments, str):
+        measure_embedded(arguments, field)
+    return tool_call(call_id, name, arguments)
 
 
 def tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Tool:

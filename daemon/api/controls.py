@@ -5,32 +5,40 @@ from collections.abc import Iterable
 from typing import Annotated, Any
 
 import msgspec
-import trio
 from msgspec import Meta, Struct
 
 from ...models.checkpoint.folder import Json
 from ...models.plan import Sampling
+from .. import limits
 from ..errors import RequestError
 from ..serving.generation import Request
 from ..serving.model import LoadedModel
 from ..text.chat import Chat
+from ..text.encoding import Terms
 from ..text.prompting import Prompter
 from ..web.app import request_id
+from ..web.connections import current_connection
+from ..web.threads import off_loop
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Budget = Annotated[int, Meta(ge=0, le=2**24)]
-Stop = Annotated[str, Meta(max_length=1024)]
-Stops = Annotated[list[Stop], Meta(max_length=64)]
+Stop = Annotated[str, Meta(max_length=limits.STOP_CHARACTERS)]
+Stops = Annotated[list[Stop], Meta(max_length=limits.STOP_STRINGS)]
+Name = Annotated[str, Meta(max_length=limits.NAME_CHARACTERS)]
+# For lists.
+FEW_MESSAGES = Meta(min_length=1, max_length=limits.MESSAGES)
+FEW_TOOLS = Meta(max_length=limits.TOOLS)
 ToolName = Annotated[str, Meta(pattern=r'\A[^\s"<>{}\[\]]{1,256}\Z')]  # Safe in every syntax.
 # Parameters that would change the reply and that we do not honour, each with its harmless values.
 Unhonoured = dict[str, tuple[object, ...]]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
 class Controls(Struct, kw_only=True):
-    model: str | None = None
+    model: Name | None = None
     stream: bool = False
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_p: _Fraction | None = None
@@ -39,13 +47,17 @@ class Controls(Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[int, _Bias], Meta(max_length=limits.BIASED_TOKENS)] = {}
     seed: int | None = None
     ignore_eos: bool = False
     priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
-    cache_salt: str = ""
+    cache_salt: Name = ""
     chat_template_kwargs: Json = msgspec.field(default_factory=Json)
     thinking_token_budget: Budget | None = None
+
+    def terms(self, model: LoadedModel, prompt_field: str) -> Terms:
+        limit = model.ready.context_limit
+        return Terms(field=prompt_field, salt=self.cache_salt, context_limit=limit)
 
     def request(
         self,
@@ -56,7 +68,7 @@ class Controls(Struct, kw_only=True):
         stops: Iterable[str] = (),
         **rest: Any,
     ) -> Request:
-        """One that has passed the model's check."""
+        """One that has passed the model's check, and has its place in the queue."""
         request = Request(
             id=request_id(),
             prompts=prompts,
@@ -73,17 +85,21 @@ class Controls(Struct, kw_only=True):
                 param="model",
             )
         model.check(request, prompt_field)
+        tokens, capacity = sum(map(len, prompts)), current_connection.get().capacity
+        check_all_choices(tokens, request.copies, prompt_field)
+        capacity.choices.take(len(prompts) * request.copies)
+        capacity.tokens.take(tokens * request.copies)
         return request
 
     async def chat_request(
         self, model: LoadedModel, chat: Chat, prompt_field: str, max_tokens: int | None, **rest: Any
     ) -> Request:
-        prompt = await trio.to_thread.run_sync(prompter(model).prompt, chat, abandon_on_cancel=True)
+        prompt = await off_loop(prompter(model).prompt, chat, self.terms(model, prompt_field))
         return self.request(
             model,
             [prompt.tokens],
             prompt_field,
-            max_tokens=max_tokens or model.profile.max_tokens,
+            max_tokens=model.profile.max_tokens if max_tokens is None else max_tokens,
             starts_text=not chat.prefill,
             expectation=prompt.expectation,
             grammar=prompt.grammar,
@@ -107,15 +123,26 @@ def prompter(model: LoadedModel) -> Prompter:
     return model.profile.prompter
 
 
-async def chat_tokens(model: LoadedModel, chat: Chat) -> list[int]:
-    return await trio.to_thread.run_sync(prompter(model).tokens, chat, abandon_on_cancel=True)
+async def chat_tokens(model: LoadedModel, chat: Chat, salt: str) -> list[int]:
+    return await off_loop(prompter(model).tokens, chat, Terms(field="messages", salt=salt))
+
+
+def check_all_choices(prompt_tokens: int, copies: int, field: str) -> None:
+    if prompt_tokens * copies > limits.TOKENS_OF_ALL_CHOICES:
+        raise RequestError(
+            f"{field} with n = {copies} makes more than {limits.TOKENS_OF_ALL_CHOICES:,} prompt "
+            "tokens over all choices",
+            param=field,
+            code="limit_exceeded",
+        )
 
 
 def refuse_unhonoured(fields: Json, unhonoured: Unhonoured) -> None:
     for name, harmless in unhonoured.items():
         if name in fields and fields[name] not in harmless:
-            raise RequestError(
-                f"{name} is not supported here; leave it out",
-                param=name,
-                code="unsupported_parameter",
-            )
+            raise unsupported(name)
+
+
+def unsupported(field: str, what: str = "") -> RequestError:
+    message = f"{field}{what and f' with {what}'} is not supported here; leave it out"
+    return RequestError(message, param=field, code="unsupported_parameter")

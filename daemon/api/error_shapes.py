@@ -20,10 +20,11 @@ def error_body_for(path: str, error: RequestError) -> Json:
 
 
 def openai_error(error: RequestError) -> Json:
+    kind = "rate_limit_error" if error.status == 429 else "invalid_request_error"
     return {
         "error": {
             "message": str(error),
-            "type": "server_error" if error.status >= 500 else "invalid_request_error",
+            "type": "server_error" if error.status >= 500 else kind,
             "param": error.param,
             "code": error.code,
         }

@@ -1,14 +1,17 @@
 """The routes that run a model or its tokenizer."""
 
+from functools import partial
+
 from quart import Response
 from quart_trio import QuartTrio
 
-from ..serving.generation import Request
+from ..exchange import current_exchange
 from ..serving.model import LoadedModel
 from ..serving.registry import Registry
 from ..settings import Settings
 from ..web.app import json_response
 from ..web.body import convert, read_fields
+from ..web.threads import off_loop
 from . import tokens
 from .controls import Controls, chat_tokens, refuse_unhonoured
 from .messages import request as messages
@@ -16,7 +19,7 @@ from .messages.dialogue import MessagesDialogue
 from .openai.chat import ChatDialogue, ChatOptions, chat_request
 from .openai.completions import CompletionDialogue, CompletionOptions, completion_request
 from .openai.options import UNHONOURED_IN_CHATS, UNHONOURED_IN_COMPLETIONS
-from .replies import Dialogue, streamed_reply, whole_reply
+from .replies import Dialogue, Prepare, streamed_reply, whole_reply
 from .responses import request as responses
 from .responses.dialogue import ResponsesDialogue
 
@@ -29,9 +32,8 @@ class _Routes:
         fields = await read_fields()
         refuse_unhonoured(fields, UNHONOURED_IN_CHATS)
         options = convert(fields, ChatOptions)
-        model = await self._registry.get(options.model)
-        request = await chat_request(options, model)
-        return await self._reply(model, request, ChatDialogue(model, options), options)
+        prepare = partial(chat_request, options, await off_loop(options.chat))
+        return await self._reply(options, prepare, ChatDialogue(options))
 
     async def completions(self) -> Response:
         return await self._complete(CompletionDialogue)
@@ -45,27 +47,23 @@ class _Routes:
         responses.refuse_state(fields)
         refuse_unhonoured(fields, responses.UNHONOURED)
         options = convert(fields, responses.ResponsesOptions)
-        chat, toolbox = options.chat()
-        model = await self._registry.get(options.model)
-        request = await options.chat_request(model, chat, "input", options.max_output_tokens)
-        dialogue = ResponsesDialogue(options.model or model.name, toolbox, fields)
-        return await self._reply(model, request, dialogue, options)
+        chat, toolbox = await off_loop(options.chat)
+        dialogue = ResponsesDialogue(options.model, toolbox, fields)
+        return await self._reply(options, partial(options.fitting_request, chat), dialogue)
 
     async def messages(self) -> Response:
         fields = await read_fields()
         refuse_unhonoured(fields, messages.UNHONOURED)
         options = convert(fields, messages.MessagesOptions)
-        chat = options.chat()
-        model = await self._registry.get(options.model)
-        request = await options.chat_request(
-            model, chat, "messages", options.max_tokens, stops=options.stop_sequences
-        )
-        dialogue = MessagesDialogue(options.model or model.name)
-        return await self._reply(model, request, dialogue, options)
+        prepare = partial(options.message_request, await off_loop(options.chat))
+        return await self._reply(options, prepare, MessagesDialogue(options.model))
 
     async def count_tokens(self) -> Response:
         options = convert(await read_fields(), messages.MessagesOptions)
-        prompt = await chat_tokens(await self._registry.get(options.model), options.chat())
+        chat = await off_loop(options.chat)
+        prompt = await chat_tokens(
+            await self._registry.get(options.model), chat, options.cache_salt
+        )
         return json_response({"input_tokens": len(prompt)})
 
     async def tokenize(self) -> Response:
@@ -83,16 +81,22 @@ class _Routes:
         fields = await read_fields()
         refuse_unhonoured(fields, UNHONOURED_IN_COMPLETIONS)
         options = convert(fields, CompletionOptions)
-        model = await self._registry.get(options.model)
-        request = await completion_request(options, model)
-        return await self._reply(model, request, dialogue(model, options), options)
+        return await self._reply(options, partial(completion_request, options), dialogue(options))
 
-    async def _reply(
-        self, model: LoadedModel, request: Request, dialogue: Dialogue, controls: Controls
-    ) -> Response:
+    async def _reply(self, controls: Controls, prepare: Prepare, dialogue: Dialogue) -> Response:
+        registry = self._registry
+        # Apart from the load, so that an unknown name gets its 404 however slow the look-up.
+        name = controls.model and await registry.catalog.resolve(controls.model)
+
+        async def find_model() -> LoadedModel:
+            return await (
+                registry.load(name, current_exchange.get()) if name else registry.get(None)
+            )
+
         if controls.stream:
-            return streamed_reply(model, request, dialogue, self._settings.heartbeat_seconds)
-        return await whole_reply(model, request, dialogue)
+            heartbeat_seconds = self._settings.heartbeat_seconds
+            return await streamed_reply(find_model, prepare, dialogue, heartbeat_seconds)
+        return await whole_reply(find_model, prepare, dialogue)
 
 
 def add_inference_routes(app: QuartTrio, registry: Registry, settings: Settings) -> None:

@@ -1,6 +1,7 @@
 """Running a request for a reader, as one answer or as server-sent events."""
 
-from collections.abc import AsyncGenerator
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Protocol
 
 import msgspec
@@ -10,11 +11,22 @@ from quart import Response
 from ..errors import RequestError
 from ..serving.generation import Delta, Generation, Request
 from ..serving.model import LoadedModel
-from ..web.app import json_response
+from ..web.app import json_response, refusal_for
+from ..web.threads import off_loop
+
+# A reader that has fallen behind gets this many at a time, and other streams get on in between.
+_DELTAS_A_WRITE = 128
+FindModel = Callable[[], Awaitable[LoadedModel]]
+Prepare = Callable[[LoadedModel], Awaitable[Request]]
 
 
 class Dialogue(Protocol):
     """How one protocol words one request's reply."""
+
+    echoes: bool  # The prompt, so that a single delta can take long to word.
+
+    def begin(self, model: LoadedModel) -> None:
+        """Only `heartbeat` and `failure` can come before this."""
 
     def whole(self, generation: Generation, deltas: list[Delta]) -> object: ...
 
@@ -33,32 +45,75 @@ def event(data: object) -> bytes:
     return b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
-async def whole_reply(model: LoadedModel, request: Request, dialogue: Dialogue) -> Response:
-    deltas: list[Delta] = []
-    with model.generate(request) as generation:
+async def whole_reply(find_model: FindModel, prepare: Prepare, dialogue: Dialogue) -> Response:
+    model, deltas = await find_model(), list[Delta]()
+    dialogue.begin(model)
+    with model.generate(await prepare(model)) as generation:
         while not generation.is_drained:
             deltas += await generation.take()
+    if dialogue.echoes or len(deltas) > _DELTAS_A_WRITE:
+        return json_response(await off_loop(dialogue.whole, generation, deltas))
     return json_response(dialogue.whole(generation, deltas))
 
 
-def streamed_reply(
-    model: LoadedModel, request: Request, dialogue: Dialogue, heartbeat_seconds: float
+async def streamed_reply(
+    find_model: FindModel, prepare: Prepare, dialogue: Dialogue, heartbeat_seconds: float
 ) -> Response:
-    async def events() -> AsyncGenerator[bytes]:
+    """A refusal has its own status, unless the model's load outlasts the first heartbeat."""
+
+    async def start_in_time() -> tuple[LoadedModel, Request] | None:
+        model = None
+        with trio.move_on_after(heartbeat_seconds):
+            model = await find_model()
+        return model and (model, await prepare(model))
+
+    async def events(start: tuple[LoadedModel, Request] | None) -> AsyncGenerator[bytes]:
         # The work starts in here: if the reader has left by now, this never runs at all.
         try:
+            while not start:
+                yield dialogue.heartbeat()
+                start = await start_in_time()
+            model, request = start
+            dialogue.begin(model)
             with model.generate(request) as generation:
                 yield dialogue.opening(generation) or dialogue.heartbeat()
-                while not generation.is_drained:
-                    data = b""
-                    with trio.move_on_after(heartbeat_seconds):
-                        while not data and not generation.is_drained:
-                            data = dialogue.progress(generation, await generation.take())
-                    yield data or dialogue.heartbeat()
-        except RequestError as error:
-            yield dialogue.failure(error)
-        else:
-            yield dialogue.closing(generation)
+                news = _News(generation, dialogue)
+                while not news.is_over:
+                    yield await news.next(heartbeat_seconds)
+            last = dialogue.closing(generation)
+        except Exception as error:
+            last = dialogue.failure(refusal_for(error))
+        yield last
 
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return Response(events(), headers=headers, content_type="text/event-stream; charset=utf-8")
+    body = events(await start_in_time())
+    return Response(body, headers=headers, content_type="text/event-stream; charset=utf-8")
+
+
+class _News:
+    """A generation's deltas, worded a write at a time."""
+
+    def __init__(self, generation: Generation, dialogue: Dialogue) -> None:
+        self._generation, self._dialogue = generation, dialogue
+        self._waiting = deque[Delta]()
+
+    @property
+    def is_over(self) -> bool:
+        return self._generation.is_drained and not self._waiting
+
+    async def next(self, heartbeat_seconds: float) -> bytes:
+        deadline = trio.current_time() + heartbeat_seconds
+        while not self.is_over and trio.current_time() < deadline:
+            if not self._waiting:
+                with trio.move_on_at(deadline):
+                    self._waiting += await self._generation.take()
+            if data := await self._word():
+                return data
+            await trio.lowlevel.checkpoint()
+        return self._dialogue.heartbeat()
+
+    async def _word(self) -> bytes:
+        deltas = [self._waiting.popleft() for _ in range(min(len(self._waiting), _DELTAS_A_WRITE))]
+        if self._dialogue.echoes:
+            return await off_loop(self._dialogue.progress, self._generation, deltas)
+        return self._dialogue.progress(self._generation, deltas)

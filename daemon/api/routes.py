@@ -1,5 +1,7 @@
 """The routes on the HTTP port."""
 
+from datetime import UTC, datetime
+
 from quart import Response
 from quart_trio import QuartTrio
 
@@ -29,19 +31,26 @@ class _Routes:
     async def models(self) -> Response:
         cards = [await self._card(name) for name in await self._catalog.names()]
         # Codex looks for `models`, its own kind of description, and uses defaults for the rest.
-        return json_response({"object": "list", "data": cards, "models": []})
+        return json_response({"object": "list", "data": cards, "models": [], "has_more": False})
 
     async def model(self, name: str) -> Response:
         return json_response(await self._card(name))
 
     async def _card(self, name: str) -> Json:
         loaded = self._registry.loaded.get(await self._catalog.resolve(name))
+        context_limit = loaded and loaded.ready.context_limit
         return {
             "id": name,
             "object": "model",
             "created": self._registry.created,
             "owned_by": "treadle",
-            "max_model_len": loaded and loaded.ready.context_limit,
+            "max_model_len": context_limit,
+            # The same in Anthropic's words.
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self._registry.created, UTC),
+            "lifecycle": "active",
+            "max_input_tokens": context_limit,
         }
 
 

@@ -3,16 +3,21 @@
 Every sequence that a worker held when it died gets a strike, and loses its strikes by making some
 headway. One with two strikes is a suspect. Suspects are tried one at a time while all else waits,
 so a death then has a single culprit.
+
+Only a few choices of a request have its priority. The rest go one lower, so they use an idle worker
+but give way to other requests, and each that ends hands its place on.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
+import msgspec
 import structlog
 
 from ...scheduler.jobs import Output
 from ...scheduler.messages import Cancel, Command
+from .. import limits
 from ..errors import internal_error
 from .flight import Flight
 from .generation import Choice
@@ -27,6 +32,7 @@ _log = structlog.get_logger()
 class _Sequence:
     flight: Flight
     choice: Choice
+    gives_way: bool
     number: int | None = None  # Its name at the worker, while the worker has it.
     strikes: int = 0
     cleared_at: int = 0  # The length of reply that takes its strikes away.
@@ -50,7 +56,10 @@ class Dispatcher:
         return sum(map(len, self._unfinished.values())) - len(self._at_worker)
 
     def add(self, flight: Flight) -> None:
-        sequences = [_Sequence(flight, choice) for choice in flight.generation.choices]
+        sequences = [
+            _Sequence(flight, choice, gives_way=at >= limits.CHOICES_AT_FULL_PRIORITY)
+            for at, choice in enumerate(flight.generation.choices)
+        ]
         self._unfinished[flight] = sequences
         if not self._on_trial:
             self._submit(sequences)
@@ -78,6 +87,8 @@ class Dispatcher:
             self._unfinished[flight].remove(sequence)
             # The worker knows nothing of stop strings.
             self._withdraw(sequence, tell_worker=not output.finish)
+            if not sequence.gives_way:
+                self._promote_one(flight)
         if sequence.strikes and (choice.finish or len(choice.tokens) >= sequence.cleared_at):
             sequence.strikes = 0
             if sequence is self._on_trial:
@@ -116,7 +127,17 @@ class Dispatcher:
             if self._send and sequence.number is None:
                 sequence.number = number = next(self._numbers)
                 self._at_worker[number] = sequence
-                self._send(sequence.flight.generation.submission(number, sequence.choice))
+                order = sequence.flight.generation.submission(number, sequence.choice)
+                priority = order.priority + sequence.gives_way
+                self._send(msgspec.structs.replace(order, priority=priority))
+
+    def _promote_one(self, flight: Flight) -> None:
+        """Or a worker that is never idle would never finish the request."""
+        if heir := next((each for each in self._unfinished[flight] if each.gives_way), None):
+            heir.gives_way = False
+            if heir.number is not None:
+                self._withdraw(heir)
+                self._submit([heir])
 
     def _withdraw(self, sequence: _Sequence, *, tell_worker: bool = True) -> None:
         if self._send and sequence.number is not None:

@@ -37,7 +37,9 @@ class _Gate:
         response.vary.add("Origin")
         if (origin := request.headers.get("Origin")) and self._is_configured(origin):
             response.headers["Access-Control-Allow-Origin"] = origin
-            response.headers["Access-Control-Expose-Headers"] = "x-request-id"
+            response.headers["Access-Control-Expose-Headers"] = (
+                "x-request-id, request-id, retry-after"
+            )
         if response.status_code == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response

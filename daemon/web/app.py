@@ -7,15 +7,16 @@ import msgspec
 import structlog
 import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, ASGISendEvent, Scope
-from quart import Response, request
+from quart import Response, has_request_context, request
 from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException
 from werkzeug.routing import BaseConverter
 
+from .. import limits
 from ..errors import RequestError, UserError, internal_error
 from ..exchange import current_exchange, new_exchange
+from .connections import current_connection
 
-_LARGEST_BODY = 32 * 2**20
 _log = structlog.get_logger()
 
 
@@ -41,19 +42,21 @@ def new_app(error_body: Callable[[str, RequestError], object]) -> QuartTrio:
     app.url_map.merge_slashes = False
     # The time-out would cap a whole stream, not the gaps in it.
     app.config["RESPONSE_TIMEOUT"] = None
-    app.config["MAX_CONTENT_LENGTH"] = _LARGEST_BODY
+    app.config["MAX_CONTENT_LENGTH"] = limits.BODY_BYTES
 
     async def answer_error(error: Exception) -> Response:
-        refusal = _as_request_error(error)
-        if not current_exchange.get().has_generated:  # Otherwise it has a summary already.
-            _log_refusal(refusal)
+        refusal = refusal_for(error)
         response = json_response(error_body(request.path, refusal), refusal.status)
         # The body may be unread, and hypercorn would then hang on the connection's next request.
         response.headers["Connection"] = "close"
+        current_connection.get().may_be_sending = True
+        if refusal.status == 429:
+            response.headers["Retry-After"] = str(limits.RETRY_AFTER_SECONDS)
         return response
 
     async def label(response: Response) -> Response:
-        response.headers["x-request-id"] = request_id()
+        # OpenAI's name for it, and Anthropic's.
+        response.headers["x-request-id"] = response.headers["request-id"] = request_id()
         return response
 
     app.register_error_handler(Exception, answer_error)
@@ -67,13 +70,15 @@ def new_app(error_body: Callable[[str, RequestError], object]) -> QuartTrio:
         if scope["type"] == "websocket":
             await _refuse_websocket(send)
             return
-        is_answered = False
+        is_answered, is_http1 = False, scope["type"] == "http" and scope["http_version"] != "2"
+        current_connection.get().heard_at = trio.current_time()
 
         async def shielded_send(event: ASGISendEvent) -> None:
             nonlocal is_answered
             is_answered = True
             is_last = event["type"] == "http.response.body" and not event.get("more_body")
-            with trio.CancelScope(shield=is_last):
+            # In HTTP/2 that send would wait for ever on a client that has left.
+            with trio.CancelScope(shield=is_last and is_http1):
                 await send(event)
 
         with new_exchange() as exchange:
@@ -84,6 +89,19 @@ def new_app(error_body: Callable[[str, RequestError], object]) -> QuartTrio:
 
     app.asgi_app = finish_responses
     return app
+
+
+def refusal_for(error: Exception) -> RequestError:
+    """What the client is told of `error`, which is logged too."""
+    refusal = _as_request_error(error)
+    if not current_exchange.get().has_generated:  # Otherwise it has a summary already.
+        _log_refusal(refusal)
+    return refusal
+
+
+def body_too_large() -> RequestError:
+    message = f"the body is larger than {limits.BODY_BYTES:,} bytes"
+    return RequestError(message, status=413, code="limit_exceeded")
 
 
 async def _refuse_websocket(send: ASGISendCallable) -> None:
@@ -99,7 +117,7 @@ def _log_refusal(refusal: RequestError) -> None:
         "request",
         request=request_id(),
         outcome="refused",
-        route=request.url_rule and request.url_rule.rule,
+        route=request.url_rule and request.url_rule.rule if has_request_context() else None,
         status=refusal.status,
         code=refusal.code,
         param=refusal.param,
@@ -112,7 +130,7 @@ def _as_request_error(error: Exception) -> RequestError:
     if isinstance(error, UserError):
         return RequestError(str(error))
     if isinstance(error, HTTPException) and error.code == 413:
-        return RequestError(f"the body is larger than {_LARGEST_BODY:,} bytes", status=413)
+        return body_too_large()
     if isinstance(error, HTTPException):
         message = f"{error.name}: {request.method} {request.path}"
         return RequestError(message, status=error.code or 400)

@@ -5,27 +5,53 @@ import re
 from typing import Any, TypeVar, cast
 
 import msgspec
+import trio
 from quart import request
 
+from .. import limits
 from ..errors import RequestError
+from ..exchange import current_exchange
+from .app import body_too_large
+from .connections import current_connection
+from .threads import LARGE_BODY, off_loop
 
 T = TypeVar("T")
 _COMPLAINT = re.compile(r"(?P<fault>.*?)(?: - at (?:`key` in )?`\$(?P<path>.*)`)?", re.DOTALL)
-# A backslash, a surrogate pair, or half of one.
-_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>\\ud[89a-f]\w\w)", re.IGNORECASE)
+_HIGH, _LOW = rb"\\u[dD][89abAB]\w\w", rb"\\u[dD][c-fC-F]\w\w"
+_HALF_A_PAIR = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+_FREE_BYTES = 2**16  # Of each body, so that large ones cannot shut small ones out.
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
 
 async def read_fields() -> dict[str, Any]:
     """The body's JSON object, whatever the content type says. A null field counts as absent."""
-    data = await request.get_data(cache=False, as_text=False, parse_form_data=False)
+    data = await _read_body()
     try:
-        body = _decode(data.removeprefix(codecs.BOM_UTF8))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        body = await off_loop(_decode, data) if len(data) > LARGE_BODY else _decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object")
     return {key: value for key, value in cast(dict[str, Any], body).items() if value is not None}
+
+
+async def _read_body() -> bytes:
+    exchange, connection = current_exchange.get(), current_connection.get()
+    chunks: list[bytes] = []
+    with trio.move_on_after(limits.BODY_SECONDS) as patience:
+        async for chunk in request.body:
+            exchange.body_bytes += len(chunk)
+            if exchange.body_bytes > limits.BODY_BYTES:
+                raise body_too_large()
+            if exchange.body_bytes > _FREE_BYTES:
+                connection.capacity.body_bytes.take(len(chunk))
+            exchange.json.add(chunk)
+            chunks.append(chunk)
+    if patience.cancelled_caught:
+        message = f"the body did not arrive within {limits.BODY_SECONDS:g} s"
+        raise RequestError(message, status=408)
+    connection.admit()
+    return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
 
 
 def _decode(data: bytes) -> object:
@@ -33,7 +59,10 @@ def _decode(data: bytes) -> object:
     try:
         return msgspec.json.decode(data)
     except msgspec.DecodeError:
-        mended = _ESCAPE.sub(lambda match: rb"\ufffd" if match["half"] else match[0], data)
+        # With backslashes spelled out, each one that is left begins an escape.
+        mended, halves = _HALF_A_PAIR.subn(rb"\\ufffd", data.replace(rb"\\", rb"\u005c"))
+        if not halves:
+            raise
         return msgspec.json.decode(mended)
 
 

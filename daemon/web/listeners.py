@@ -6,20 +6,28 @@ import logging
 import os
 import socket
 import stat
+import sys
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, cast
 
 import hypercorn
-import hypercorn.trio
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.typing import ConnectionState
 from quart_trio import QuartTrio
 
+from .. import limits
 from ..errors import UserError
+from .capacity import Capacity
+from .connections import Connection, Connections
 
 _BACKLOG = 1024
 _LONGEST_SOCKET_PATH = 103  # On macOS; Linux allows four more.
-# Longer than clients keep idle connections, so that they close first and never race us.
-_KEEP_ALIVE_SECONDS = 120.0
+# The loop gives up the GIL at every system call, and waits this long to get it from a busy thread.
+_SWITCH_SECONDS = 0.0005
 _GRACE_SECONDS = 1.0
 
 
@@ -72,11 +80,23 @@ def _make_private(folder: Path) -> None:
 async def serve_on(
     listener: socket.socket, app: QuartTrio, until: Callable[[], Awaitable[None]]
 ) -> None:
+    """Hypercorn speaks HTTP on each connection. Its own accepting has no limit, so that is ours."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
     config = hypercorn.Config()
-    config.bind = [f"fd://{os.dup(listener.fileno())}"]  # Hypercorn closes what it is given.
-    config.backlog = _BACKLOG
-    config.keep_alive_timeout = _KEEP_ALIVE_SECONDS
-    config.graceful_timeout = _GRACE_SECONDS
+    config.keep_alive_timeout = limits.IDLE_SECONDS
     config.include_server_header = False
     config.errorlog = logging.getLogger("hypercorn")
-    await hypercorn.trio.serve(app, config, shutdown_trigger=until)  # pyright: ignore[reportUnknownMemberType]
+
+    async def speak_http(connection: Connection) -> None:
+        stream, context = cast(Any, connection), connection.context
+        await TCPServer(ASGIWrapper(app), config, context, ConnectionState({}), stream).run()
+
+    connections = Connections(Capacity(for_control=listener.family == socket.AF_UNIX), speak_http)
+    async with trio.open_nursery() as attending:
+        with trio.socket.from_stdlib_socket(listener.dup()) as own:
+            async with trio.open_nursery() as accepting:
+                accepting.start_soon(connections.accept, trio.SocketListener(own), attending)
+                await until()
+                accepting.cancel_scope.cancel()
+        await connections.close(_GRACE_SECONDS)
+        attending.cancel_scope.cancel()

@@ -1,10 +1,13 @@
 import os
+import resource
+import sys
 
+import psutil
 import pytest
 import tokenizers
 
 from support import scripted
-from support.checkpoints import FIXTURES, copy_checkpoint
+from support.checkpoints import FIXTURES, change_json, copy_checkpoint
 from support.daemons import serving
 from support.replies import ADDED_MARKERS, write_tokenizer
 
@@ -38,5 +41,39 @@ def actor(tmp_path_factory):
     paths = str(FIXTURES.parent / "support" / "faults"), os.environ.get("PYTHONPATH")
     env = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     with serving(folder, *flags, command=scripted.COMMAND, env=env) as daemon:
+        yield daemon
+        assert "Traceback" not in daemon.output
+
+
+_CONFINE = """
+import resource
+from treadle.daemon import cli, limits
+limits.BODY_SECONDS = limits.STALLED_READER_SECONDS = 8
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+cli.main()
+"""
+_RUNAWAY = """{% if runs_away %}{% set r = range(99999) %}
+{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}{% endif %}"""
+
+
+@pytest.fixture(scope="session")
+def confined(tmp_path_factory):
+    """A daemon with launchd's 256 descriptors for good, and on Linux with 768 MiB to grow by.
+
+    Its model is loaded on demand.
+    """
+    folder = tmp_path_factory.mktemp("models") / "confined"
+    copy_checkpoint("llama", folder, max_position_embeddings=4096)
+    change_json(folder / "generation_config.json", max_new_tokens=2)
+    write_tokenizer(folder, added=ADDED_MARKERS)
+    (folder / "chat_template.jinja").write_text(_RUNAWAY + scripted.TEMPLATE)
+    command = [sys.executable, "-c", _CONFINE]
+    flags = "--kv-cache", "64MiB", "--heartbeat-seconds", "0.05"
+    with serving(None, *flags, command=command, config=f'aliases.tiny = "{folder}"') as daemon:
+        daemon.model = "tiny"
+        if hasattr(resource, "prlimit"):
+            daemon.control.post("/models/load", json={"model": "tiny"}).raise_for_status()
+            most = psutil.Process(daemon.process.pid).memory_info().data + 768 * 2**20
+            resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, (most, -1))
         yield daemon
         assert "Traceback" not in daemon.output

@@ -11,6 +11,7 @@ import pytest
 from support.daemons import eventually
 
 ENDLESS = {"prompt": [5], "max_tokens": 29_000, "ignore_eos": True}
+EVERY_SLOT = ENDLESS | {"n": 64, "priority": -2}
 
 
 def long_prompt(seed, length=29_000):
@@ -37,7 +38,7 @@ def test_a_hang_up_stops_the_work(daemon, stage, stream):
 
 def test_a_hang_up_in_the_queue_computes_nothing(daemon):
     wait_until_idle(daemon)
-    with daemon.send_raw("/v1/completions", ENDLESS | {"n": 64}):
+    with daemon.send_raw("/v1/completions", EVERY_SLOT):
         eventually(lambda: daemon.status()["running"] == 64)
         with daemon.send_raw("/v1/completions", {"prompt": long_prompt(2, 50)}):
             eventually(lambda: daemon.status()["waiting"] == 1)
@@ -53,18 +54,19 @@ def test_a_stalled_reader_holds_up_nobody_and_loses_nothing(daemon):
     with daemon.send_raw("/v1/completions", body, receive_buffer=4096) as stalled:
         eventually(lambda: daemon.status()["computed_tokens"] == before + 16 * 400)
         assert daemon.chat().usage.completion_tokens > 0
-        events = 0
+        events = writes = 0
         for line in stalled.makefile("rb"):
             events += line.startswith(b"data: {")
+            writes += line == b"\r\n"  # The end of a chunk.
             if line.startswith(b"data: [DONE]"):
                 break
-    assert events == 16 * 400
+    assert events == 16 * 400 > 16 * writes
 
 
 def test_a_waiting_stream_gets_heartbeats(daemon):
     wait_until_idle(daemon)
     body = {"prompt": [5], "stream": True}
-    with daemon.send_raw("/v1/completions", ENDLESS | {"n": 64}) as blocker:
+    with daemon.send_raw("/v1/completions", EVERY_SLOT) as blocker:
         eventually(lambda: daemon.status()["running"] == 64)
         with daemon.http.stream("POST", "/v1/completions", json=body) as response:
             lines = filter(None, response.iter_lines())
@@ -86,6 +88,17 @@ def test_early_refusals_leave_nothing_behind(daemon):
         assert daemon.http.post("/v1/nothing", content=b"x" * 1000).status_code == 404
         assert daemon.http.get("/health").status_code == 200
     eventually(lambda: process.num_fds() <= descriptors + 2, seconds=20)
+
+
+def test_a_connection_is_closed_as_soon_as_its_client_has(daemon):
+    process = psutil.Process(daemon.process.pid)
+    descriptors = process.num_fds()
+    for _ in range(10):
+        with daemon.send_raw("/tokenize", {"prompt": "a"}) as connection:
+            answer = b""
+            while not answer.endswith(b"}"):
+                answer += connection.recv(1000)
+    eventually(lambda: process.num_fds() <= descriptors, seconds=20)
 
 
 def test_a_body_may_start_with_a_byte_order_mark(daemon):

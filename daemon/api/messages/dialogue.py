@@ -16,10 +16,6 @@ _DELTAS = {
 
 
 class MessagesDialogue(BlockDialogue):
-    def __init__(self, model_name: str) -> None:
-        super().__init__()
-        self._model_name = model_name
-
     def opening(self, generation: Generation) -> bytes:
         return self.send([{"type": "message_start", "message": self.result(generation)}])
 
@@ -52,7 +48,7 @@ class MessagesDialogue(BlockDialogue):
             "id": f"msg_{generation.request.id}",
             "type": "message",
             "role": "assistant",
-            "model": self._model_name,
+            "model": self.model_name,
             "content": [_content(block) for block in self.blocks],
             **_ending(generation),
             "usage": _usage(generation),
@@ -87,7 +83,10 @@ def _ending(generation: Generation) -> Json:
     if choice.scanner.found:
         reason = "stop_sequence"
     elif choice.finish != "stop":
-        reason = choice.finish and "max_tokens"
+        is_as_asked = len(choice.tokens) == generation.request.max_tokens
+        reason = choice.finish and (
+            "max_tokens" if is_as_asked else "model_context_window_exceeded"
+        )
     return {"stop_reason": reason, "stop_sequence": choice.scanner.found}
 
 
@@ -99,4 +98,5 @@ def _usage(generation: Generation) -> Json:
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": usage.cached_tokens,
         "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
     }

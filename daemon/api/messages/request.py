@@ -4,14 +4,18 @@ import re
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from ....models.checkpoint.folder import Json
+from ...serving.generation import Request
+from ...serving.model import LoadedModel
 from ...text.chat import Chat, Effort, Shape, Tool, ToolChoice
-from ...text.conversation import assistant_message, tool_call, whole_replies
+from ...text.conversation import assistant_message, whole_replies
+from ...text.parsing.values import to_json
 from ...text.schema import as_object
-from ..content import not_text, required, tool
-from ..controls import Budget, Controls, Positive, Stops, ToolName, Unhonoured
+from ...web.body import convert
+from ..content import not_text, past_call, required, tool
+from ..controls import FEW_MESSAGES, FEW_TOOLS, Budget, Controls, Count, Stops, ToolName, Unhonoured
 
 UNHONOURED: Unhonoured = {"container": (), "mcp_servers": ([],)}
 # Claude Code changes this line with every request, which would spoil the whole cache.
@@ -25,12 +29,15 @@ class _Block(Struct):
     thinking: str = ""
     id: str | None = None
     name: str | None = None
-    input: Any = None
+    input: str | Json | None = None
     tool_use_id: str | None = None
     tool_name: str = ""
     content: "str | list[_Block] | Json | None" = None
     is_error: bool | None = None
+    status: str | None = None
     source: Any = None
+    title: str | None = None
+    context: str | None = None
 
 
 class _Message(Struct):
@@ -48,7 +55,18 @@ class _Tool(Struct):
     type: str | None = None
     description: str | None = None
     input_schema: Json | None = None
+    input_examples: list[Json] | None = None
     strict: bool | None = None
+
+    def declared(self, field: str) -> Tool:
+        description = self.description
+        if self.input_examples:
+            description = (
+                f"{description or ''}\n\nExamples: {to_json(self.input_examples)}".lstrip()
+            )
+        return tool(
+            required(self.name, f"{field}.name"), description, self.input_schema, self.strict
+        )
 
 
 class _ToolChoice(Struct):
@@ -73,11 +91,11 @@ class _OutputConfig(Struct):
 
 
 class MessagesOptions(Controls, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: Annotated[list[_Message], FEW_MESSAGES]
     system: str | list[_Block] = ""
-    max_tokens: Positive | None = None
+    max_tokens: Count | None = None  # 0 only warms the cache.
     stop_sequences: Stops = msgspec.field(default_factory=list[str])
-    tools: list[_Tool] = msgspec.field(default_factory=list[_Tool])
+    tools: Annotated[list[_Tool], FEW_TOOLS] = msgspec.field(default_factory=list[_Tool])
     tool_choice: _ToolChoice = msgspec.field(default_factory=_ToolChoice)
     thinking: _Thinking = msgspec.field(default_factory=_Thinking)
     output_config: _OutputConfig = msgspec.field(default_factory=_OutputConfig)
@@ -104,12 +122,16 @@ class MessagesOptions(Controls, kw_only=True):
             prefill=prefill,
         )
 
+    async def message_request(self, chat: Chat, model: LoadedModel) -> Request:
+        stops = self.stop_sequences
+        return await self.chat_request(model, chat, "messages", self.max_tokens, stops=stops)
+
     def _tools(self) -> list[Tool]:
         """Those of another type are Anthropic's own, with no schema to show a model."""
         return [
-            tool(required(t.name, f"tools[{at}].name"), t.description, t.input_schema, t.strict)
-            for at, t in enumerate(self.tools)
-            if t.type in (None, "custom")
+            each.declared(f"tools[{at}]")
+            for at, each in enumerate(self.tools)
+            if each.type in (None, "custom")
         ]
 
     def _tool_choice(self) -> ToolChoice:
@@ -138,9 +160,10 @@ def _turns(message: _Message, field: str) -> list[Json]:
             case "assistant", "thinking" | "redacted_thinking":
                 thoughts.append(block.thinking)
             case "assistant", "tool_use":
-                calls.append(
-                    tool_call(block.id, required(block.name, f"{place}.name"), block.input)
-                )
+                name = required(block.name, f"{place}.name")
+                calls.append(past_call(block.id, name, block.input, f"{place}.input"))
+            case "assistant", kind if kind == "server_tool_use" or kind.endswith("_tool_result"):
+                pass  # Anthropic's own tools, which the model is not shown either.
             case "user", "tool_result":
                 results.append(_result(block, place))
             case _:
@@ -160,7 +183,8 @@ def _result(block: _Block, field: str) -> Json:
     content = block.content or ""
     if isinstance(content, dict):
         raise not_text(str(content.get("type")), f"{field}.content")
-    text = ("Error: " if block.is_error else "") + _text(content, f"{field}.content")
+    has_failed = block.is_error or block.status == "failed"
+    text = ("Error: " if has_failed else "") + _text(content, f"{field}.content")
     return {"role": "tool", "content": text, "tool_call_id": call_id}
 
 
@@ -171,11 +195,25 @@ def _text(content: str | list[_Block], field: str) -> str:
 
 
 def _block_text(block: _Block, field: str) -> str:
-    source = as_object(block.source)
-    if block.type == "document" and source.get("type") == "text":
-        return str(required(source.get("data"), f"{field}.source.data"))
+    if block.type in ("document", "search_result"):
+        labels = block.title, block.context, block.source if isinstance(block.source, str) else None
+        return "\n".join([*filter(None, labels), _quoted_text(block, field)])
     if block.type == "tool_reference":
         return block.tool_name
     if block.type != "text":
         raise not_text(block.type, field)
     return required(block.text, f"{field}.text")
+
+
+def _quoted_text(block: _Block, field: str) -> str:
+    source = as_object(block.source)
+    if block.type == "search_result":
+        content, field = block.content, f"{field}.content"
+    elif source.get("type") in ("text", "content"):
+        key = "data" if source["type"] == "text" else "content"
+        content, field = source.get(key), f"{field}.source.{key}"
+    else:
+        raise not_text(block.type, field)
+    if isinstance(content, str):
+        return content
+    return _text(convert(required(content, field), list[_Block], field), field)

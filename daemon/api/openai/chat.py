@@ -5,19 +5,21 @@ from collections import Counter, defaultdict
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from ....models.checkpoint.folder import Json
 from ...errors import RequestError
 from ...serving.generation import Choice, Delta, Generation, Request
 from ...serving.model import LoadedModel
-from ...text.chat import Chat, Effort, ToolChoice
-from ...text.conversation import assistant_message, tool_call
+from ...text.chat import Chat, Effort, Tool, ToolChoice, Verbosity
+from ...text.conversation import assistant_message
 from ...text.parsing.reply import Fragment
-from ..content import Part, required, text_of, tool
-from ..controls import Positive, ToolName
+from ..content import Part, past_call, required, text_of, tool
+from ..controls import FEW_MESSAGES, FEW_TOOLS, Positive, ToolName, unsupported
 from .options import Options, TopCount
 from .replies import OpenAIDialogue, finite
+
+_READ_AS = {"developer": "system", "function": "tool"}
 
 
 class _Function(Struct):
@@ -31,9 +33,11 @@ class _ToolCall(Struct):
 
 
 class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[Part] | None = None
     name: str | None = None
+    refusal: str | None = None
+    function_call: _Function | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_ToolCall] | None = None
@@ -48,13 +52,19 @@ class _Declaration(Struct):
 
 
 class _Tool(Struct):
-    function: _Declaration
-    type: Literal["function"] = "function"
+    function: _Declaration | None = None
+    type: str = "function"
+
+    def declared(self, field: str) -> Tool:
+        if self.type != "function":
+            raise unsupported(field, f"the type {self.type!r}")
+        given = required(self.function, f"{field}.function")
+        return tool(given.name, given.description, given.parameters, given.strict)
 
 
 class _AllowedTools(Struct):
     mode: Literal["auto", "required"]
-    tools: list[_Tool]
+    tools: Annotated[list[_Tool], FEW_TOOLS]
 
 
 class _Choice(Struct):
@@ -63,25 +73,26 @@ class _Choice(Struct):
 
 
 class ChatOptions(Options, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: Annotated[list[_Message], FEW_MESSAGES]
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: list[_Tool] = msgspec.field(default_factory=list[_Tool])
+    tools: Annotated[list[_Tool], FEW_TOOLS] = msgspec.field(default_factory=list[_Tool])
     tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
 
     def chat(self) -> Chat:
-        functions = (each.function for each in self.tools)
         return Chat(
             messages=[_turn(each, f"messages[{at}]") for at, each in enumerate(self.messages)],
-            tools=[tool(f.name, f.description, f.parameters, f.strict) for f in functions],
+            tools=[each.declared(f"tools[{at}]") for at, each in enumerate(self.tools)],
             tool_choice=self._tool_choice(),
             shape=self.shape(),
             effort=self.reasoning_effort,
             thinking_budget=self.thinking_token_budget,
+            verbosity=self.verbosity,
             variables=self.chat_template_kwargs,
         )
 
@@ -90,19 +101,22 @@ class ChatOptions(Options, kw_only=True):
         if isinstance(choice, str):
             return ToolChoice(choice, parallel=self.parallel_tool_calls)
         if allowed := choice.allowed_tools:
-            names = tuple(each.function.name for each in allowed.tools)
+            names = tuple(
+                each.declared(f"tool_choice.allowed_tools.tools[{at}]").name
+                for at, each in enumerate(allowed.tools)
+            )
             return ToolChoice(allowed.mode, names, self.parallel_tool_calls)
         return ToolChoice(
             "required", (required(choice.function, "tool_choice.function").name,), False
         )
 
 
-async def chat_request(options: ChatOptions, model: LoadedModel) -> Request:
+async def chat_request(options: ChatOptions, chat: Chat, model: LoadedModel) -> Request:
     if options.top_logprobs and not options.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
     return await options.chat_request(
         model,
-        options.chat(),
+        chat,
         "messages",
         options.max_completion_tokens or options.max_tokens,
         copies=options.n,
@@ -116,8 +130,8 @@ class ChatDialogue(OpenAIDialogue):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: LoadedModel, options: Options) -> None:
-        super().__init__(model, options)
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
         self._calls_begun = Counter[int]()  # By choice.
 
     def opening(self, generation: Generation) -> bytes:
@@ -173,12 +187,13 @@ class ChatDialogue(OpenAIDialogue):
 
 
 def _turn(message: _Message, field: str) -> Json:
-    text = text_of(message.content, f"{field}.content")
-    turn = {"role": "system" if message.role == "developer" else message.role, "content": text}
+    text = text_of(message.content, f"{field}.content") or message.refusal or ""
+    turn = {"role": _READ_AS.get(message.role, message.role), "content": text}
     if message.role == "assistant":
+        legacy = [_ToolCall(message.function_call)] if message.function_call else []
         calls = [
-            tool_call(call.id, call.function.name, call.function.arguments)
-            for call in message.tool_calls or []
+            past_call(call.id, call.function.name, call.function.arguments, f"{field}.tool_calls")
+            for call in message.tool_calls or legacy
         ]
         turn = assistant_message(text, message.reasoning_content or message.reasoning or "", calls)
     labels = {"name": message.name, "tool_call_id": message.tool_call_id}

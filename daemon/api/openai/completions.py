@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any
 
-import trio
 from msgspec import Meta
 
 from ....models.checkpoint.folder import Json
 from ....models.plan import Score
+from ... import limits
 from ...errors import RequestError
 from ...serving.generation import Choice, Delta, Request
 from ...serving.model import LoadedModel
@@ -15,8 +15,9 @@ from ...text.infill import Infill
 from ...text.streaming import Detokenizer
 from ...text.tokenizer import Tokenizer
 from ...web.body import convert
-from ..controls import Count
-from .options import MOST_CHOICES, Options, TopCount
+from ...web.threads import off_loop
+from ..controls import Count, check_all_choices
+from .options import Options, TopCount
 from .replies import OpenAIDialogue, finite
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route alone.
@@ -43,31 +44,35 @@ class CompletionOptions(Options, kw_only=True):
 
 async def completion_request(options: CompletionOptions, model: LoadedModel) -> Request:
     profile, given = model.profile, options.prompts()
-    if len(given) * options.n > MOST_CHOICES:
+    if len(given) * options.n > limits.CHOICES:
         raise RequestError(
-            f"{len(given)} prompts with n = {options.n} make more than {MOST_CHOICES} choices",
+            f"{len(given)} prompts with n = {options.n} make more than {limits.CHOICES} choices",
             param="prompt",
         )
-    limits = options.max_completion_tokens, options.max_tokens, profile.max_tokens
-    max_tokens = next((limit for limit in limits if limit is not None), _DEFAULT_MAX_TOKENS)
+    wishes = options.max_completion_tokens, options.max_tokens, profile.max_tokens
+    max_tokens = next((limit for limit in wishes if limit is not None), _DEFAULT_MAX_TOKENS)
     if max_tokens == 0 and not options.echo:
         raise RequestError("max_tokens must be at least 1 without echo", param="max_tokens")
 
-    infill, shape = _infill(options, model), options.shape()
+    infill, terms = _infill(options, model), options.terms(model, "prompt")
 
     def encode(prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str):
             return prompt
         return (
-            infill.encode(prompt, options.suffix or "")
+            infill.encode(prompt, options.suffix or "", terms)
             if infill
-            else profile.tokenizer.encode(prompt)
+            else profile.tokenizer.encode(prompt, terms)
         )
 
     def prepare() -> tuple[list[list[int]], str | None]:
-        return list(map(encode, given)), shape and shape_grammar(shape, profile.tokenizer)
+        shape, prompts = options.shape(), list[list[int]]()
+        for prompt in map(encode, given):
+            prompts.append(prompt)
+            check_all_choices(sum(map(len, prompts)), options.n, "prompt")
+        return prompts, shape and shape_grammar(shape, profile.tokenizer)
 
-    prompts, grammar = await trio.to_thread.run_sync(prepare, abandon_on_cancel=True)
+    prompts, grammar = await off_loop(prepare)
     return options.request(
         model,
         prompts,
@@ -97,10 +102,11 @@ class CompletionDialogue(OpenAIDialogue):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model: LoadedModel, options: CompletionOptions) -> None:
-        super().__init__(model, options)
+    def __init__(self, options: CompletionOptions) -> None:
+        super().__init__(options)
+        self.echoes = options.echo
         self._copies, self._wants_logprobs = options.n, options.logprobs is not None
-        self._echoes = options.prompts() if options.echo else None
+        self._prompts = options.prompts() if options.echo else None
         # For each choice that has begun: where its text has got to, token by token.
         self._cursors: dict[int, _Cursor] = {}
 
@@ -125,7 +131,7 @@ class CompletionDialogue(OpenAIDialogue):
         return {"text": text, "logprobs": logprobs}
 
     def _echo(self, choice: Choice) -> str | None:
-        prompt = self._echoes[choice.index // self._copies] if self._echoes else None
+        prompt = self._prompts[choice.index // self._copies] if self._prompts else None
         return self.tokenizer.decode(prompt) if isinstance(prompt, list) else prompt
 
     def _top(self, token: int, score: Score) -> dict[str, float]:

@@ -6,13 +6,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ....models.checkpoint.folder import Json
+from ... import limits
 from ...errors import RequestError
+from ...exchange import measure_embedded
 from ...text.chat import Shape
 from ..content import required
 from ..controls import Controls, Stop, Stops, Unhonoured
 
-MOST_CHOICES = 128
-TopCount = Annotated[int, Meta(ge=0, le=20)]
+TopCount = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
 _Choices = Annotated[list[str], Meta(min_length=1)]
 
 # From OpenAI, vLLM and llama.cpp.
@@ -37,6 +38,7 @@ _NOT_HONOURED: Unhonoured = {
     "min_tokens": (0,),
     "mirostat": (0,),
     "modalities": (["text"],),
+    "moderation": (),
     "prompt_logprobs": (),
     "repeat_penalty": (1,),
     "skip_special_tokens": (True,),
@@ -45,7 +47,6 @@ _NOT_HONOURED: Unhonoured = {
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
-    "verbosity": ("medium",),
     "web_search_options": (),
     "xtc_probability": (0,),
 }
@@ -87,7 +88,7 @@ class _StructuredOutputs(Struct, forbid_unknown_fields=True):
 
 class Options(Controls, kw_only=True):
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
-    n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Meta(ge=1, le=limits.CHOICES)] = 1
     stop: Stop | Stops = ""
     return_token_ids: bool = False
     response_format: _ResponseFormat = msgspec.field(default_factory=_ResponseFormat)
@@ -125,9 +126,10 @@ class Options(Controls, kw_only=True):
 
 
 def _schema_shape(field: str, schema: Json | str | None) -> Shape:
+    if not isinstance(schema, str):
+        return Shape(field, schema)
+    measure_embedded(schema, field)
     try:
-        return Shape(
-            field, msgspec.json.decode(schema, type=Json) if isinstance(schema, str) else schema
-        )
-    except (msgspec.DecodeError, RecursionError) as error:
+        return Shape(field, msgspec.json.decode(schema, type=Json))
+    except msgspec.DecodeError as error:
         raise RequestError(f"{field} is not a JSON schema: {error}", param=field) from None

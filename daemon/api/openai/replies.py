@@ -8,6 +8,7 @@ from ....models.checkpoint.folder import Json
 from ...errors import RequestError
 from ...serving.generation import Choice, Delta, Generation, Usage
 from ...serving.model import LoadedModel
+from ...text.tokenizer import Tokenizer
 from ..error_shapes import openai_error
 from ..replies import event
 from .options import Options
@@ -24,11 +25,15 @@ class OpenAIDialogue(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    tokenizer: Tokenizer
+    echoes = False
 
-    def __init__(self, model: LoadedModel, options: Options) -> None:
-        self.tokenizer = model.profile.tokenizer
-        self._model_name, self._options = options.model or model.name, options
+    def __init__(self, options: Options) -> None:
+        self._model_name, self._options = options.model, options
         self._created = int(time.time())
+
+    def begin(self, model: LoadedModel) -> None:
+        self.tokenizer, self._model_name = model.profile.tokenizer, self._model_name or model.name
 
     @abstractmethod
     def content(self, choice: Choice, deltas: list[Delta], *, streamed: bool) -> Json:

@@ -27,6 +27,7 @@ _ECHOED: Json = {
     "tool_choice": "auto",
     "tools": [],
     "top_p": None,
+    "truncation": "disabled",
 }
 # For each kind of item: its id's prefix, the events that carry its text, and that text's field.
 _STREAMS = {
@@ -39,16 +40,16 @@ _STREAMS = {
 
 
 class ResponsesDialogue(BlockDialogue):
-    def __init__(self, model_name: str, toolbox: Toolbox, fields: Json) -> None:
-        super().__init__()
+    def __init__(self, model_name: str | None, toolbox: Toolbox, fields: Json) -> None:
+        super().__init__(model_name)
+        self._is_created = False
         self._toolbox = toolbox
         self._numbers = count()
         self._inputs: dict[int, _RawInput] = {}  # By the index of a custom tool's block.
-        self._base: Json = {
+        self._fixed: Json = {
             "id": f"resp_{request_id()}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model_name,
             "status": "in_progress",
             "output": [],
             "usage": None,
@@ -58,17 +59,23 @@ class ResponsesDialogue(BlockDialogue):
         }
         self._echo = {name: fields.get(name, default) for name, default in _ECHOED.items()}
 
+    @property
+    def _base(self) -> Json:
+        return self._fixed | {"model": self.model_name}
+
     def send(self, events: list[Json]) -> bytes:
         return super().send([each | {"sequence_number": next(self._numbers)} for each in events])
 
     def opening(self, generation: Generation) -> bytes:
-        created = {"type": "response.created", "response": self._base | self._echo}
-        return self.send([created]) + self.heartbeat()
+        return self.heartbeat()
 
     def heartbeat(self) -> bytes:
-        """Codex's idle timer ignores comments."""
+        """Codex's idle timer ignores comments. The first one of all announces the response."""
+        created = {"type": "response.created", "response": self._base | self._echo}
         response = self._base | _ECHOED | {"tool_choice": self._echo["tool_choice"]}
-        return self.send([{"type": "response.in_progress", "response": response}])
+        events: list[Json] = [] if self._is_created else [created]
+        self._is_created = True
+        return self.send([*events, {"type": "response.in_progress", "response": response}])
 
     def opened(self, block: Block) -> list[Json]:
         if self._kind(block) == "custom":
@@ -107,10 +114,8 @@ class ResponsesDialogue(BlockDialogue):
         return self.send([*events, last])
 
     def failure(self, error: RequestError) -> bytes:
-        cause = {
-            "code": "server_error" if error.status >= 500 else "invalid_prompt",
-            "message": str(error),
-        }
+        code = "rate_limit_exceeded" if error.status == 429 else "invalid_prompt"
+        cause = {"code": "server_error" if error.status >= 500 else code, "message": str(error)}
         response = self._base | self._echo | {"status": "failed", "error": cause}
         return self.send([{"type": "response.failed", "response": response}])
 

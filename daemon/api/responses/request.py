@@ -1,22 +1,43 @@
 """A Responses request as a chat."""
 
+from dataclasses import replace
 from itertools import takewhile
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ....models.checkpoint.folder import Json
+from ... import limits
 from ...errors import RequestError
-from ...text.chat import Chat, Effort, Shape, ToolChoice
-from ...text.conversation import assistant_message, joined, tool_call, whole_replies
-from ..content import Part, required, text_of
-from ..controls import Controls, Positive, Unhonoured
+from ...serving.generation import Request
+from ...serving.model import LoadedModel
+from ...text.chat import Chat, Effort, Shape, ToolChoice, Verbosity
+from ...text.conversation import assistant_message, joined, whole_replies, without_oldest
+from ..content import Part, past_call, required, text_of
+from ..controls import FEW_TOOLS, Controls, Positive, Unhonoured, unsupported
 from .tools import SEARCH, Declaration, Toolbox, flat_name
 
-UNHONOURED: Unhonoured = {"background": (False,), "top_logprobs": (0,), "stop": ([],), "n": (1,)}
+UNHONOURED: Unhonoured = {
+    "background": (False,),
+    "top_logprobs": (0,),
+    "stop": ([],),
+    "n": (1,),
+    "context_management": ([],),
+    "moderation": (),
+}
 _NEEDS_STATE = ("previous_response_id", "conversation", "prompt")
-_HOSTED_ITEMS = ("web_search_call", "image_generation_call", "file_search_call")
+_HOSTED_ITEMS = (
+    "web_search_call",
+    "image_generation_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "mcp_list_tools",
+    "mcp_call",
+    "mcp_approval_request",
+    "mcp_approval_response",
+)
+_LOGPROBS = "message.output_text.logprobs"
 _PARAGRAPH = "\n\n"
 
 
@@ -45,7 +66,7 @@ class _Choice(Struct):
     name: str | None = None
     namespace: str | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: list[_Allowed] | None = None
+    tools: Annotated[list[_Allowed], FEW_TOOLS] | None = None
 
 
 class _Reasoning(Struct):
@@ -59,10 +80,11 @@ class _Format(Struct):
 
 class _Text(Struct):
     format: _Format | None = None
+    verbosity: Verbosity | None = None
 
 
 class ResponsesOptions(Controls, kw_only=True):
-    input: str | list[_Item]
+    input: str | Annotated[list[_Item], Meta(max_length=limits.MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     tools: list[Declaration] | None = None
@@ -70,8 +92,12 @@ class ResponsesOptions(Controls, kw_only=True):
     parallel_tool_calls: bool = True
     reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
     text: _Text = msgspec.field(default_factory=_Text)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: list[str] = msgspec.field(default_factory=list[str])
 
     def chat(self) -> tuple[Chat, Toolbox]:
+        if _LOGPROBS in self.include:
+            raise unsupported("include", _LOGPROBS)
         history = _History(self.instructions)
         history.toolbox.add(self.tools, "tools")
         items = (
@@ -86,9 +112,20 @@ class ResponsesOptions(Controls, kw_only=True):
             shape=self._shape(),
             effort=self.reasoning.effort,
             thinking_budget=self.thinking_token_budget,
+            verbosity=self.text.verbosity,
             variables=self.chat_template_kwargs,
         )
         return chat, history.toolbox
+
+    async def fitting_request(self, chat: Chat, model: LoadedModel) -> Request:
+        while True:
+            try:
+                return await self.chat_request(model, chat, "input", self.max_output_tokens)
+            except RequestError as error:
+                may_drop = self.truncation == "auto" and error.code == "context_length_exceeded"
+                if not (may_drop and (fewer := without_oldest(chat.messages))):
+                    raise
+                chat = replace(chat, messages=fewer)
 
     def _tool_choice(self, toolbox: Toolbox) -> ToolChoice:
         choice = self.tool_choice
@@ -164,11 +201,11 @@ class _History:
             case "function_call" | "custom_tool_call":
                 name = flat_name(item.namespace, required(item.name, f"{field}.name"))
                 arguments = item.arguments if item.input is None else {"input": item.input}
-                self._extend_reply(tool_call(item.call_id, name, arguments))
+                self._extend_reply(past_call(item.call_id, name, arguments, field))
             case "function_call_output" | "custom_tool_call_output":
                 self._report(item, text_of(item.output, f"{field}.output", _PARAGRAPH))
             case "tool_search_call":
-                self._extend_reply(tool_call(item.call_id, SEARCH, item.arguments))
+                self._extend_reply(past_call(item.call_id, SEARCH, item.arguments, field))
             case "tool_search_output":
                 names = self.toolbox.add(item.tools, f"{field}.tools")
                 self._report(item, f"Tools now available: {', '.join(names) or 'none'}")

@@ -6,6 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 from ....models.checkpoint.folder import Json
+from ... import limits
+from ...errors import RequestError
 from ...text.chat import Tool
 from ..content import required, tool
 from ..controls import ToolName
@@ -83,4 +85,7 @@ class Toolbox:
                 description = f"{description or ''}\n\n{rule}\n{given.format.definition}".lstrip()
         self.tools[name] = tool(name, description, parameters, given.strict)
         self._origins[name] = origin
+        if len(self.tools) > limits.TOOLS:
+            message = f"tools, with those in namespaces and input, are more than {limits.TOOLS:,}"
+            raise RequestError(message, param="tools", code="limit_exceeded")
         return name

@@ -1,0 +1,139 @@
+"""Accepting connections, and ridding the daemon of those that hold it up.
+
+A connection is busy from the last byte of a request's body to the end of its response. At any other
+time its client is silent or slow, and it may be dropped to make room. Fewer requests are admitted
+than connections, so there always is one to drop.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import NoReturn
+
+import structlog
+import trio
+from hypercorn.trio.worker_context import WorkerContext
+
+from .. import limits
+from ..exchange import current_exchange
+from .capacity import Capacity
+
+_TIME_TO_SPEAK = 0.25  # A newcomer cannot be dropped sooner.
+_LINGER_SECONDS = 2.0
+_WRITE_BYTES = 2**16
+_log = structlog.get_logger()
+
+
+class Connection:
+    """The stream that hypercorn reads and writes."""
+
+    def __init__(self, stream: trio.SocketStream, capacity: Capacity) -> None:
+        self._stream, self.socket, self.capacity = stream, stream.socket, capacity
+        self.send_eof = stream.send_eof
+        self.context = WorkerContext(None)
+        self.requests = 0  # HTTP/2 can have several at once.
+        self.heard_at = trio.current_time()
+        self.may_be_sending = False  # Its client was refused, perhaps in the middle of a body.
+        self._remnant: trio.socket.SocketType | None = None
+
+    def admit(self) -> None:
+        """Count the current request, which has now arrived whole."""
+        self.capacity.requests.take()
+        self.requests += 1
+        current_exchange.get().at_end.callback(self._release)
+
+    async def wind_up(self) -> None:
+        """Have hypercorn close it as soon as it is idle, and not wait for another request."""
+        await self.context.terminated.set()
+
+    async def receive_some(self, most: int) -> bytes | bytearray:
+        data = b""
+        try:
+            return (data := await self._stream.receive_some(most))
+        finally:
+            if not data:
+                await self.wind_up()
+
+    async def send_all(self, data: bytes) -> None:
+        """Hypercorn shields its writes, so only this can end one to a reader that has stalled."""
+        for start in range(0, len(data), _WRITE_BYTES):
+            with trio.move_on_after(limits.STALLED_READER_SECONDS) as patience:
+                await self._stream.send_all(data[start : start + _WRITE_BYTES])
+            if patience.cancelled_caught:
+                self.drop()
+                raise trio.BrokenResourceError
+
+    async def aclose(self) -> None:
+        if self.may_be_sending and not self._remnant:
+            with suppress(OSError):
+                self._remnant = self.socket.dup()
+        await self._stream.aclose()
+
+    async def linger(self) -> None:
+        """Closing with bytes unread would reset the connection, and the refusal could be lost."""
+        with suppress(OSError, trio.ClosedResourceError), trio.move_on_after(_LINGER_SECONDS):
+            while self._remnant and await self._remnant.recv(_WRITE_BYTES):
+                pass
+
+    def drop(self) -> None:
+        self.socket.close()
+        if self._remnant:
+            self._remnant.close()
+
+    def _release(self) -> None:
+        self.requests -= 1
+        self.heard_at = trio.current_time()
+
+
+current_connection = ContextVar[Connection]("connection")
+
+
+class Connections:
+    def __init__(self, capacity: Capacity, serve: Callable[[Connection], Awaitable[None]]) -> None:
+        self._capacity, self._serve = capacity, serve
+        self._open = set[Connection]()
+
+    async def accept(self, listener: trio.SocketListener, nursery: trio.Nursery) -> NoReturn:
+        while True:
+            try:
+                stream = await listener.accept()
+            except OSError as error:  # Out of descriptors or buffers, which passes.
+                _log.warning("cannot accept a connection", reason=error.strerror)
+                await trio.sleep(limits.RETRY_AFTER_SECONDS)
+                continue
+            connection = Connection(stream, self._capacity)
+            self._open.add(connection)
+            nursery.start_soon(self._attend, connection)
+            await self._make_room()
+
+    async def close(self, grace_seconds: float) -> None:
+        for connection in list(self._open):
+            await connection.wind_up()
+        with trio.move_on_after(grace_seconds):
+            while self._open:
+                await trio.sleep(grace_seconds / 100)
+        for connection in self._open:
+            connection.drop()
+
+    async def _make_room(self) -> None:
+        while len(self._open) > self._capacity.connections:
+            idle = (each for each in self._open if not each.requests)
+            oldest = min(idle, key=lambda each: each.heard_at)
+            if trio.current_time() < oldest.heard_at + _TIME_TO_SPEAK:
+                await trio.sleep(_TIME_TO_SPEAK / 10)
+            else:
+                oldest.drop()
+                self._open.remove(oldest)
+
+    async def _attend(self, connection: Connection) -> None:
+        current_connection.set(connection)
+        try:
+            await self._serve(connection)
+            await connection.linger()
+        except (
+            Exception
+        ) as error:  # Whatever one client's bytes do to hypercorn, the port stays up.
+            _log.warning("a connection failed", reason=repr(error))
+        finally:
+            connection.drop()
+            self._open.discard(connection)

@@ -1,0 +1,196 @@
+"""Past a limit comes a refusal, from a daemon that has few descriptors and little memory."""
+
+import json
+import socket
+from contextlib import ExitStack, suppress
+
+import anthropic
+import httpx
+import msgspec
+import openai
+import pytest
+
+from support.daemons import eventually
+from support.protocols import anthropic_client, events
+from treadle.daemon import limits
+
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+COMPLETIONS, COUNT = "/v1/completions", "/v1/messages/count_tokens"
+HELLO = {"role": "user", "content": "Hi"}
+# Every route ignores the fields of the others.
+ANYWHERE = {"model": "tiny", "messages": [HELLO], "input": [HELLO], "prompt": None, "stream": True}
+ENDLESS = {"model": "tiny", "prompt": [5], "max_tokens": 4000, "ignore_eos": True, "stream": True}
+
+
+def tools(count, schema=None):
+    function = {"name": "f", "parameters": schema, "input_schema": schema}
+    return [
+        function | {"name": f"f{n}", "function": function, "type": "function"} for n in range(count)
+    ]
+
+
+def own_tools(count, schema=None):
+    return [each | {"type": "custom"} for each in tools(count, schema)]
+
+
+def said(text):
+    return {"messages": [HELLO | {"content": text}], "input": text}
+
+
+def called(arguments):
+    call = {"type": "function_call", "name": "f", "arguments": arguments}
+    turn = {"role": "assistant", "tool_calls": [{"function": call}] * 2}
+    return {"messages": [HELLO, turn], "input": [call] * 2}
+
+
+def nested(depth):
+    return msgspec.Raw("[" * depth + "]" * depth)
+
+
+CHATS, LONG_SCHEMA = (CHAT, RESPONSES, MESSAGES), {"title": "a" * limits.SCHEMA_BYTES}
+EXCESSES = {
+    "nesting": ((*CHATS, "/detokenize"), lambda: {"x": nested(limits.JSON_DEPTH)}, "128 levels"),
+    "arrays": ([CHAT], lambda: {"x": msgspec.Raw(f"[{'[],' * 10**7}1]")}, "250,000 objects"),
+    "values": ([COMPLETIONS], lambda: {"prompt": [1] * limits.JSON_VALUES}, "2,500,000 values"),
+    "arguments": ((CHAT, RESPONSES), lambda: called(f"[{'[],' * 130_000}1]"), "250,000 objects"),
+    "schema text": ([CHAT], lambda: {"guided_json": "[" * 200}, "128 levels"),
+    "messages": (
+        (*CHATS, COUNT, "/tokenize"),
+        lambda: dict.fromkeys(["messages", "input"], [HELLO] * (limits.MESSAGES + 1)),
+        "20000",
+    ),
+    "tools": ((CHAT, MESSAGES), lambda: {"tools": tools(limits.TOOLS + 1)}, "1024"),
+    "namespaces": (
+        [RESPONSES],
+        lambda: {"tools": [{"type": "namespace", "name": n, "tools": tools(600)} for n in "ab"]},
+        "1,024",
+    ),
+    "schema": ((CHAT, RESPONSES), lambda: {"tools": tools(1, LONG_SCHEMA)}, "1,048,576 bytes"),
+    "own schema": ([MESSAGES], lambda: {"tools": own_tools(1, LONG_SCHEMA)}, "1,048,576 bytes"),
+    "format": ([CHAT], lambda: {"guided_json": LONG_SCHEMA}, "1,048,576 bytes"),
+    "stops": (
+        (CHAT, MESSAGES),
+        lambda: dict.fromkeys(["stop", "stop_sequences"], ["a"] * 65),
+        "64",
+    ),
+    "stop": ([CHAT], lambda: {"stop": "a" * 1025}, "1024"),
+    "n": ([CHAT], lambda: {"n": 129}, "128"),
+    "logit_bias": (CHATS, lambda: {"logit_bias": dict.fromkeys(range(4097), 1)}, "4096"),
+    "name": ((CHAT, "/tokenize"), lambda: {"model": "a" * 1025}, "1024"),
+    "context": (CHATS, lambda: said("the tide " * 400_000), "is 4096 tokens"),
+    "raw context": ([COMPLETIONS], lambda: {"prompt": "é" * 10**7}, "is 4096 tokens"),
+    "characters": ([COUNT], lambda: {"system": "a " * 10**7}, "16777216 characters"),
+    "template": ([CHAT], lambda: {"chat_template_kwargs": {"runs_away": True}}, "ran for more"),
+}
+
+
+def connect(daemon):
+    return socket.create_connection(("127.0.0.1", httpx.URL(daemon.url).port), 40)
+
+
+def wait_until_idle(daemon):
+    eventually(lambda: not daemon.control.get("/requests").json()["requests"])
+
+
+def test_a_stream_gets_heartbeats_while_its_model_loads_and_its_refusal_after_that(confined):
+    confined.control.post("/models/unload", json={"model": "tiny"})
+    too_long = ANYWHERE | said("a " * 5000)
+    with confined.send_raw(MESSAGES, too_long | {"stream": True}) as refused:
+        kinds = [each["type"] for each in events(confined, RESPONSES, ANYWHERE)]
+        lines = iter(refused.makefile("rb").readline, b"0\r\n")
+        names = [line.split()[1] for line in lines if line.startswith(b"event:")]
+    assert kinds[:3] == ["response.created", "response.in_progress", "response.in_progress"]
+    assert (kinds.count("response.created"), kinds[-1]) == (1, "response.incomplete")
+    assert (set(names[:-1]), names[-1]) == ({b"ping"}, b"error")
+
+
+@pytest.mark.parametrize("excess", EXCESSES)
+def test_too_much_is_refused_and_the_limit_named(confined, excess):
+    confined.chat(max_tokens=1)
+    paths, fields, named = EXCESSES[excess]
+    body = msgspec.json.encode(ANYWHERE | fields())
+    for path in paths:
+        response = confined.http.post(path, content=body)
+        assert response.status_code == 400, path
+        assert named in response.json()["error"]["message"]
+
+
+def test_the_most_that_is_allowed_is_served(confined):
+    fields = {"x": json.loads(bytes(nested(limits.JSON_DEPTH - 1))), "y": '[{"\\' * 10**5}
+    reply = confined.chat(n=128, max_tokens=1, stop=["a" * 1024] * 64, extra_body=fields)
+    assert [choice.index for choice in reply.choices] == list(range(128))
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_a_body_too_large_gets_its_413_even_if_it_is_all_sent_first(confined, is_chunked):
+    chunks = [b" " * 2**20] * 33
+    body = iter(chunks) if is_chunked else b"".join(chunks)
+    assert confined.control.post("/models/load", content=b"[" * 200).status_code == 400
+    response = confined.http.post(MESSAGES, content=body)
+    assert (response.status_code, response.json()["error"]["type"]) == (413, "request_too_large")
+
+
+def test_many_choices_give_way_to_another_request(confined):
+    with confined.send_raw(COMPLETIONS, ENDLESS | {"n": 128, "stream": False}):
+        eventually(lambda: confined.status()["running"] == 64)
+        assert confined.chat(max_tokens=1).usage.completion_tokens == 1
+        assert confined.control.get("/requests").json()["requests"]
+    wait_until_idle(confined)
+
+
+@pytest.mark.parametrize(("requests", "n"), [(112, 1), (32, 128)], ids=["requests", "choices"])
+def test_a_full_queue_says_when_to_come_back(confined, requests, n):
+    with ExitStack() as waiting:
+        for _ in range(requests):
+            waiting.enter_context(
+                confined.send_raw(COMPLETIONS, ENDLESS | {"n": n, "stream": False})
+            )
+        eventually(lambda: len(confined.control.get("/requests").json()["requests"]) == requests)
+        with pytest.raises(openai.RateLimitError, match="at its limit") as refusal:
+            confined.chat(stream=True)
+        assert refusal.value.response.headers["Retry-After"] == "1"
+        with pytest.raises(anthropic.RateLimitError, match="rate_limit_error"):
+            anthropic_client(confined).messages.create(model="tiny", messages=[HELLO], max_tokens=1)
+        assert confined.http.get("/health").status_code == 200
+    wait_until_idle(confined)
+    assert confined.chat(max_tokens=1).choices
+
+
+def test_silent_and_slow_clients_cannot_use_up_the_descriptors(confined):
+    head = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
+    with ExitStack() as stack:
+        for number in range(60):
+            for start in b"", head[:20], head:
+                (last := stack.enter_context(connect(confined))).sendall(start)
+                if (number, start) == (0, b""):
+                    first = last
+        assert confined.chat(max_tokens=1).choices
+        assert first.recv(1) == b""
+        assert last.recv(100).startswith(b"HTTP/1.1 408")
+    assert "cannot accept" not in confined.output
+
+
+def test_a_reader_that_stalls_for_good_is_dropped(confined):
+    body = ENDLESS | {"prompt": [5] * 300, "echo": True, "logprobs": 20, "n": 4}
+    with confined.send_raw(COMPLETIONS, body, receive_buffer=4096) as stalled:
+        stalled.recv(1)
+        eventually(lambda: not confined.control.get("/requests").json()["requests"])
+        assert b"[DONE]" not in stalled.makefile("rb").read()
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"GET /health HTTP/1.1\r\nHost: localhost\r\nUpgrade: h2c\r\nHTTP2-Settings: \xff!\r\n\r\n",
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\xff" * 99,
+        b"GET / HTTP/1.1\r\nHost: localhost\r\nX: " + b"a" * 2**17,
+        b"\x16\x03\x01\r\n\r\n",
+    ],
+    ids=["upgrade", "frames", "header", "tls"],
+)
+def test_broken_http_ends_only_its_own_connection(confined, sent):
+    with connect(confined) as connection, suppress(ConnectionError):
+        connection.sendall(sent)
+        connection.shutdown(socket.SHUT_WR)
+        connection.makefile("rb").read()
+    assert confined.http.get("/health").status_code == 200
