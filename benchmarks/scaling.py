@@ -38,6 +38,7 @@ from treadle.scheduler.policy import Limits, Scheduler
 _FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 _WORDS = ["the", "tide", "turns", "at", "noon,", "and", "a", "boat", "waits", "2026.\n"]
 _CHARACTERS_A_TOKEN = 1.7  # For the tiny vocabulary. Rows give the true count.
+_STEP_SECONDS = 0.01  # What the scheduler is told, so that it plans for a fast device.
 _ROWS = PagedRows((1,), "float32")
 _LAYOUTS = {"dense": [_ROWS], "hybrid": [_ROWS, FixedState((1,), "float32")]}
 _CALLS = {
@@ -161,8 +162,8 @@ def steps(kind: str, page_count: int, waves: list[list[list[int]]]) -> Iterator[
         for number, prompt in enumerate(wave):
             scheduler.add(Submit(id=number, prompt=prompt, max_tokens=4 + number % 16))
         while batch := scheduler.plan():
-            outcomes = [Outcome(1 if piece.draw else None) for piece in batch.plan.pieces]
-            scheduler.settle(batch, outcomes, None)
+            outcomes = [Outcome([1] * piece.picks) for piece in batch.plan.pieces]
+            scheduler.settle(batch, outcomes, _STEP_SECONDS)
             yield
         assert scheduler.is_idle
 

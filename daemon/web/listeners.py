@@ -6,7 +6,6 @@ import logging
 import os
 import socket
 import stat
-import sys
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,11 +22,10 @@ from .. import limits
 from ..errors import UserError
 from .capacity import Capacity
 from .connections import Connection, Connections
+from .threads import favour_the_loop
 
 _BACKLOG = 1024
 _LONGEST_SOCKET_PATH = 103  # On macOS; Linux allows four more.
-# The loop gives up the GIL at every system call, and waits this long to get it from a busy thread.
-_SWITCH_SECONDS = 0.0005
 _GRACE_SECONDS = 1.0
 
 
@@ -81,7 +79,7 @@ async def serve_on(
     listener: socket.socket, app: QuartTrio, until: Callable[[], Awaitable[None]]
 ) -> None:
     """Hypercorn speaks HTTP on each connection. Its own accepting has no limit, so that is ours."""
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    favour_the_loop()
     config = hypercorn.Config()
     config.keep_alive_timeout = limits.IDLE_SECONDS
     config.include_server_header = False

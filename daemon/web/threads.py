@@ -1,5 +1,7 @@
 """Work that grows with a request, kept off the event loop that carries every stream."""
 
+import gc
+import sys
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
@@ -12,6 +14,14 @@ Arguments = TypeVarTuple("Arguments")
 LARGE_BODY = 2**20
 # Large requests take turns, which bounds their memory, and never stand before small ones.
 _FOR_LARGE, _FOR_SMALL = trio.CapacityLimiter(2), trio.CapacityLimiter(8)
+# The loop gives up the GIL at every system call, and waits this long to get it from a busy thread.
+_SWITCH_SECONDS = 0.0005
+
+
+def favour_the_loop() -> None:
+    """Call it once the imports are done, whose objects every full collection would walk again."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()
 
 
 async def off_loop(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
