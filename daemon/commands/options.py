@@ -1,6 +1,5 @@
 """Arguments that several commands take."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -44,7 +43,9 @@ MemoryBudget = Annotated[
 
 def anchored(model: str) -> str:
     """A folder or a file by its full path, since the daemon has another working directory."""
-    if model.startswith("/") or not (model.startswith(".") or (model and os.path.exists(model))):  # noqa: PTH110
+    path = Path(model)
+    is_here = path.is_dir() or (path.suffix == ".gguf" and path.exists())
+    if model.startswith("/") or not (model.startswith(".") or (model and is_here)):
         return model
-    path = Path(model)  # A file keeps its own name, by which its other parts are found.
+    # A file keeps its own name, by which its other parts are found.
     return str(path.parent.resolve() / path.name if path.is_file() else path.resolve())

@@ -47,8 +47,7 @@ def own_path(name: str) -> Path | None:
             raise CheckpointError(f"{name} is a file; name the folder that holds config.json")
     except (OSError, RuntimeError, ValueError) as error:
         raise CheckpointError(f"cannot open {name}: {error}") from None
-    repository, _ = quants.split_name(name)
-    if repository.endswith(".gguf") and not storage(repository).exists():
+    if name.endswith(".gguf") and ":" not in name and not storage(name).exists():
         raise CheckpointError(f"the file {name} does not exist")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise CheckpointError(f"the folder {name} does not exist")
@@ -160,16 +159,21 @@ def _remove_files(files: list[Path], others: set[Path]) -> None:
         return file.parent / file.readlink() if file.is_symlink() else file
 
     kept = {blob_of(file).name for file in others if file.is_symlink()}
-    for file in files:
-        blob = blob_of(file)
-        file.unlink()
+    blobs = list(map(blob_of, files))
+    cache = scan_cache_dir(constants.HF_HUB_CACHE)
+    if hasattr(cache, "delete_files"):  # Later versions also share blobs between repositories.
+        known = (file for repo in cache.repos for rev in repo.revisions for file in rev.files)
+        ours = {file.parent.resolve() / file.name for file in files}
+        cache.delete_files(*(file for file in known if file.file_path in ours)).execute()
+    for file, blob in zip(files, blobs, strict=True):
+        file.unlink(missing_ok=True)
         if blob.name not in kept and blob.parent.name == "blobs":
             blob.unlink(missing_ok=True)
 
 
 def _remove_repository(folder: Path) -> None:
     with suppress(errors.CacheNotFound):  # The library knows which files others share.
-        cache = scan_cache_dir()
+        cache = scan_cache_dir(constants.HF_HUB_CACHE)
         ours = (repo for repo in cache.repos if repo.repo_path.name == folder.name)
         commits = {revision.commit_hash for repo in ours for revision in repo.revisions}
         # A fork can have the same commits, and the library would not tell the two apart.

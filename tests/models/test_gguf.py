@@ -27,6 +27,12 @@ BLOCKS = np.load(GGUF / "blocks.npz")
 EXACT = {"Q4_0": 4, "Q4_1": 4, "Q5_0": 5, "Q5_1": 5, "Q8_0": 8, "Q4_K": 4, "Q5_K": 5, "MXFP4": 4}
 WIDENED = sorted({name for name in BLOCKS if "." not in name} - {*EXACT})
 VOCABULARIES = json.loads((GGUF / "vocabularies.json").read_text())
+JOINS = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
 in_float32 = pytest.mark.skipif(ON_GPU, reason="only the CPU runs these files in float32")
 
 
@@ -36,10 +42,12 @@ def through_mlx(name):
     return np.array(mx.dequantize(*arrays, **form, dtype=mx.float32, stream=mx.cpu)), form, arrays
 
 
-def error_against_llama_cpp(name, folder, operations="numpy"):
+def assert_agrees(name, folder):
     reference = llama_cpp_reference(name)
-    ours = prompt_logprobs(folder, operations, reference["prompt"])
-    return np.abs(ours - reference["prompt_logprobs"]).max()
+    # llama.cpp looks GELU up in a table of float16, and widening rounds.
+    tolerance = 5e-3 if "gemma" in name else 5e-2 if "widened" in name else 2e-4
+    ours = prompt_logprobs(folder, "numpy", reference["prompt"])
+    np.testing.assert_allclose(ours, reference["prompt_logprobs"], atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -67,9 +75,13 @@ def test_log_probabilities(name, tmp_path):
         scaling = read_json(folder / "config.json")["rope_scaling"]
         assert not scaling["truncate"]
         change_json(folder / "config.json", rope_scaling=scaling | {"truncate": True})
-    # llama.cpp looks GELU up in a table of float16, and widening rounds.
-    tolerance = 5e-3 if "gemma" in name else 5e-2 if "widened" in name else 2e-4
-    assert error_against_llama_cpp(name, folder) < tolerance
+    assert_agrees(name, folder)
+
+
+def test_mixed_types_in_bfloat16_as_on_a_gpu(tmp_path):
+    reference, folder = llama_cpp_reference("qwen3"), view_of(file_of("qwen3"), tmp_path)
+    ours = prompt_logprobs(folder, "fused" if ON_GPU else "plain", reference["prompt"])
+    assert np.abs(ours - reference["prompt_logprobs"]).mean() < 0.05
 
 
 @pytest.mark.parametrize("name", GGUF_NAMES)
@@ -97,7 +109,25 @@ def test_qwen3_next_in_the_older_layout(tmp_path):
         return tensors | {"blk.0.ssm_in.weight": (np.hstack(by_head).reshape(-1, 64), Kind.F32)}
 
     file = rewrite("qwen3next", tmp_path / "older.gguf", change=joined)
-    assert error_against_llama_cpp("qwen3next", view_of(file, tmp_path / "views")) < 2e-4
+    assert_agrees("qwen3next", view_of(file, tmp_path / "views"))
+
+
+@in_float32
+@pytest.mark.parametrize("name", ["llama-biased", "qwen35moe", "gemma4-shared"])
+def test_projections_that_the_converter_has_joined(name, tmp_path):
+    def joined(tensors):
+        for whole, parts in JOINS.items():
+            for first in [n for n in tensors if f".{parts[0]}." in n]:
+                names = [first.replace(parts[0], part) for part in parts]
+                if tensors.keys() >= {*names}:
+                    rows, kinds = zip(*map(tensors.pop, names), strict=True)
+                    data = np.concatenate(rows, axis=-2 if first.endswith("weight") else -1)
+                    tensors[first.replace(parts[0], whole)] = data, kinds[0]
+        return tensors
+
+    file = rewrite(name, tmp_path / "joined.gguf", change=joined)
+    assert b"attn_qkv" in file.read_bytes()
+    assert_agrees(name, view_of(file, tmp_path / "views"))
 
 
 def test_a_draft_head_has_its_published_names(tmp_path):

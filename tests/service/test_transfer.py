@@ -117,6 +117,7 @@ def test_a_large_file_comes_in_ranges(hub, monkeypatch, ignores_ranges):
     assert [start for _, start in hub.downloads[-3:]] == [0, 30_000, 60_000] or ignores_ranges
 
 
+@pytest.mark.filterwarnings("ignore:Not enough free disk space")
 def test_a_full_disk_is_found_first(hub, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1024))
     assert "is free" in refusal("acme/tiny")
@@ -138,6 +139,20 @@ def test_one_repository_serves_both_formats_at_different_revisions(hub):
     assert models.cached_models() == ["acme/tiny", NAME]
     assert models.remove(NAME) == file_of("llama").stat().st_size
     assert (models.cached_models(), models.find("acme/tiny")) == (["acme/tiny"], folder)
+
+
+def test_removing_one_type_frees_what_the_library_stored_for_all_repositories(hub):
+    store = pytest.importorskip("huggingface_hub.utils._shared_blobs")
+    models.locate("acme/tiny")
+    (blob,) = weight_files(models.locate(NAME))
+    shared = {"xet_hash": "a" * 64, "cache_dir": constants.HF_HUB_CACHE}
+    store.publish_blob_to_shared_store(
+        blob_path=str(blob), expected_size=blob.stat().st_size, **shared
+    )
+    assert store.shared_blob_path(**shared).exists()
+    assert_whole()
+    models.remove(NAME)
+    assert not store.shared_blob_path(**shared).exists()
 
 
 def test_a_file_is_known_by_its_contents_and_a_folder_of_them_says_what_to_name(hub, tmp_path):

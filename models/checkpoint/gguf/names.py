@@ -32,7 +32,7 @@ _BLOCK = {
     "attn_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
     "post_attention_norm": "post_attention_layernorm",
-    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
     "attn_output": "self_attn.o_proj",
     "attn_q_norm": "self_attn.q_norm",
     "attn_k_norm": "self_attn.k_norm",
@@ -62,6 +62,8 @@ _DELTA_NET = _BLOCK | {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
+    "attn_qkv_gate": "linear_attn.in_proj_qkv_z",
+    "ssm_beta_alpha": "linear_attn.in_proj_b_a",
     "ssm_in": "linear_attn.in_proj_qkvz",
     "ssm_alpha": "linear_attn.in_proj_a",
     "ssm_beta": "linear_attn.in_proj_b",
@@ -115,9 +117,14 @@ class Source:
         return tuple(shape)
 
     def places(self) -> Array:
+        """Where each output so far lies in the entry."""
+        if self.outputs is not None:
+            return self.outputs
         return np.arange(self.entry.shape[self.output_axis])
 
     def taking(self, outputs: Array, old: str = "", new: str = "") -> "Source":
+        if not outputs.size:
+            raise ValueError
         return replace(self, name=self.name.replace(old, new), outputs=outputs.ravel())
 
 
@@ -128,10 +135,17 @@ def read_sources(header: Header, config: Json) -> list[Source]:
     for entry in header.entries.values():
         if _UNUSED.fullmatch(entry.name):
             continue
-        name = _name_of(entry.name, _BLOCKS.get(architecture, _BLOCK), config["num_hidden_layers"])
+        block = _BLOCKS.get(architecture, _BLOCK)
+        # Only attention has this tensor, and `attn_qkv` means something else to a delta net.
+        output = header.entries.get(re.sub(r"attn_qkv\.\w+$", "attn_output.weight", entry.name))
+        queries = output.shape[-1] if output and output is not entry else 0
+        name = _name_of(entry.name, _BLOCK if queries else block, config["num_hidden_layers"])
         try:
-            restored = list(_restore(Source(name, entry), architecture, config))
-        except ValueError:  # From NumPy, when the rows do not divide into heads.
+            parts = _unfused(
+                Source(name, entry), config, queries * (2 if block is _DELTA_NET else 1)
+            )
+            restored = [each for part in parts for each in _restore(part, architecture, config)]
+        except ValueError:  # The rows do not divide as they should.
             raise CheckpointError(
                 f"{entry.name} has shape {entry.shape}, which does not suit the file's metadata"
             ) from None
@@ -155,12 +169,24 @@ def _name_of(name: str, block: dict[str, str], layers: int) -> str:
     raise CheckpointError(f"the architecture has no use for the tensor {name!r}")
 
 
+def _unfused(source: Source, config: Json, queries: int) -> list[Source]:
+    """The converter can join projections. `queries` is the rows of a joined `q_proj`."""
+    if not (found := re.search(r"(gate_up|qkv)(?=_proj\.)|(?<=in_proj_)(b_a|qkv_z)", source.name)):
+        return [source]
+    joined, rows = found[0], source.places()
+    if joined == "qkv":
+        parts = {"q": rows[:queries]} | dict(zip("kv", np.split(rows[queries:], 2), strict=True))
+    elif joined == "qkv_z":
+        values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        parts = {"qkv": rows[:-values], "z": rows[-values:]}
+    else:
+        parts = dict(zip(joined.split("_"), np.split(rows, 2), strict=True))
+    return [source.taking(own, joined, part) for part, own in parts.items()]
+
+
 def _restore(source: Source, architecture: str, config: Json) -> Iterator[Source]:
     name, has_delta_nets = source.name, _BLOCKS.get(architecture) is _DELTA_NET
-    if ".gate_up_proj." in name:
-        gate, up = source.places().reshape(2, -1)
-        yield from (source.taking(gate, "gate_up", "gate"), source.taking(up, "gate_up", "up"))
-    elif architecture in ("llama", "smollm3") and re.search(r"\.[qk]_proj\.", name):
+    if architecture in ("llama", "smollm3") and re.search(r"\.[qk]_proj\.", name):
         # llama.cpp turns neighbours together, and we turn a head's two halves.
         yield source.taking(source.places().reshape(-1, config["head_dim"] // 2, 2).swapaxes(1, 2))
     elif ".linear_attn." in name:

@@ -43,6 +43,7 @@ class _Keys(Struct, kw_only=True):
     window: _Amount = field(default=0, name="attention.sliding_window")
     window_pattern: _Amount | list[bool] = field(default=0, name="attention.sliding_window_pattern")
     shared_kv_layers: _Amount = field(default=0, name="attention.shared_kv_layers")
+    recurrent: list[bool] = field(default_factory=list[bool], name="attention.recurrent_layers")
     rope_size: _Amount = field(default=0, name="rope.dimension_count")
     theta: Annotated[float, Meta(gt=1, le=1e30)] = field(default=1e4, name="rope.freq_base")
     sliding_theta: _Real = field(default=1e4, name="rope.freq_base_swa")
@@ -197,7 +198,9 @@ def _qwen(keys: _Keys, _: Header) -> Json:
 
 
 def _delta_net(keys: _Keys, header: Header) -> Json:
+    kinds = ["linear_attention" if each else "full_attention" for each in keys.recurrent]
     return _qwen(keys, header) | {
+        "layer_types": kinds[: keys.layers] or None,
         "full_attention_interval": keys.full_attention_interval,
         "linear_conv_kernel_dim": keys.taps,
         "linear_num_key_heads": keys.delta_keys,
@@ -239,7 +242,9 @@ def _gemma4(keys: _Keys, header: Header) -> Json:
         "global_head_dim": keys.head_size,
         "num_key_value_heads": keys.of_layer(keys.kv_heads, sliding) or keys.heads,
         "num_global_key_value_heads": keys.of_layer(keys.kv_heads, full) or keys.heads,
-        "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in header.entries,
+        "attention_k_eq_v": not any(
+            f"blk.{full}.attn_{v}.weight" in header.entries for v in ("v", "qkv")
+        ),
         "num_kv_shared_layers": keys.shared_kv_layers,
         "use_double_wide_mlp": inner[0] != inner[1],
         "hidden_size_per_layer_input": keys.embedding_length_per_layer_input,
