@@ -29,8 +29,8 @@ def described(value):
         return value.shape
     if isinstance(value, list | tuple):
         return [described(each) for each in value]
-    if hasattr(value, "__dict__"):
-        return {name: described(each) for name, each in vars(value).items()}
+    if hasattr(value, "__dict__"):  # Its config is how the model was asked for, not what it is.
+        return {name: described(each) for name, each in vars(value).items() if name != "config"}
     return value
 
 
