@@ -8,19 +8,20 @@ token to the first stream's last. Each figure is the median of the runs after on
 
 import argparse
 import json
-import multiprocessing
 import random
 import statistics
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
 from clients import Server, Stream, treadle
+from machine import apart
 from shapes import kv_values_per_token, vocabulary_of, write_checkpoint
+
+from treadle.daemon.bench.figures import decode_rate, throughput
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,6 @@ class Workload:
     shape: str
     contexts: list[int]
     reply: int = 192
-    has_peer: bool = True
 
     def prompts(self, run: int) -> list[list[int]]:
         """New tokens in each run, so that nothing comes from a cache."""
@@ -42,27 +42,15 @@ WORKLOADS = {
     "one": Workload("qwen3-8b", [512]),
     "even": Workload("qwen3-8b", [1024] * 32),
     "ragged": Workload("qwen3-0.6b", [16384] + [_chance.randrange(128, 1024) for _ in range(31)]),
-    "gemma-1": Workload("gemma4-26b-a4b", [512], reply=128),
-    "gemma-16": Workload("gemma4-26b-a4b", [256] * 16, reply=128),
-    "qwen-1": Workload("qwen3.6-35b-a3b", [512], reply=128),
-    "qwen-16": Workload("qwen3.6-35b-a3b", [256] * 16, reply=128),
-    "deepseek-1": Workload("deepseek-v4-4-layers", [4096], reply=128, has_peer=False),
-    "deepseek-16": Workload("deepseek-v4-4-layers", [256] * 16, reply=128, has_peer=False),
     "smoke": Workload("tiny", [40, 20], reply=48),
 }
 
 
 def figures(streams: list[Stream]) -> dict[str, float]:
-    start = max(stream.arrivals[0] for stream in streams)
-    end = min(stream.arrivals[-1] for stream in streams)
-    if end <= start:
+    if (rate := decode_rate(streams)) is None:
         raise RuntimeError("the streams never all decoded at once")
-    steady = sum(start < at <= end for stream in streams for at in stream.arrivals)
-    seconds = max(s.arrivals[-1] for s in streams) - min(s.sent for s in streams)
-    return {
-        "decode_tokens_per_second": steady / (end - start),
-        "tokens_per_second_with_prefill": sum(len(s.arrivals) for s in streams) / seconds,
-    }
+    overall = throughput(streams)["tokens_per_second"]
+    return {"decode_tokens_per_second": rate, "tokens_per_second_with_prefill": overall}
 
 
 def run_treadle(server: Server, workload: Workload, run: int) -> dict[str, float]:
@@ -108,12 +96,6 @@ def run_peer(folder: Path, workloads: list[Workload], runs: int) -> list[list[di
     return [[once(workload, run) for run in range(runs + 1)] for workload in workloads]
 
 
-def apart(function, *arguments):
-    """In a process of its own, so that its GPU memory is free afterwards."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def report(workload: str, server: str, runs: list[dict[str, float]], **more: object) -> float:
     medians = {key: round(statistics.median(run[key] for run in runs[1:]), 3) for key in runs[0]}
     rates = [round(run["decode_tokens_per_second"], 1) for run in runs]
@@ -133,11 +115,12 @@ def main() -> None:
     for shape, group in groupby(options.workloads, lambda name: WORKLOADS[name].shape):
         names, folder, ours = list(group), options.folder / shape, {}
         apart(write_checkpoint, shape, folder)
-        with treadle(folder) as server:
+        # Random weights repeat themselves, and drafting would guess every token.
+        with treadle(folder, "--draft", "off") as server:
             for name in names:
                 runs = [run_treadle(server, WORKLOADS[name], n) for n in range(options.runs + 1)]
                 ours[name] = report(name, "treadle", runs, operations=server.status()["operations"])
-        if not options.no_peer and WORKLOADS[names[0]].has_peer:
+        if not options.no_peer:
             results = apart(run_peer, folder, [WORKLOADS[name] for name in names], options.runs)
             for name, runs in zip(names, results, strict=True):
                 ratio = ours[name] / report(name, "mlx-lm", runs)
