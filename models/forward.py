@@ -23,6 +23,9 @@ class Forward(Protocol):
     # Whether a step may be queued while the one before still runs.
     overlaps: bool
 
+    @property
+    def pools(self) -> Pools: ...
+
     def hidden(self, tokens: mx.array, pieces: Sequence[Piece]) -> mx.array:
         """A hidden state for each token. Evaluating any of them completes the pool writes."""
         ...
@@ -48,6 +51,10 @@ class PlainForward:
 
     def __init__(self, model: Model, pools: Pools, ops: type[PlainOps] = PlainOps) -> None:
         self._model, self._pools, self._ops = model, pools, ops
+
+    @property
+    def pools(self) -> Pools:
+        return self._pools
 
     def hidden(self, tokens: mx.array, pieces: Sequence[Piece]) -> mx.array:
         mx.synchronize()  # The last step's tasks let go of the pools only after they signal.
@@ -77,6 +84,10 @@ class FusedForward:
     ) -> None:
         self._model, self._pools, self._kernels, self._compiled = model, pools, kernels, compiled
         self._traced: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+    @property
+    def pools(self) -> Pools:
+        return self._pools
 
     def hidden(self, tokens: mx.array, pieces: Sequence[Piece]) -> mx.array:
         layout = self._pools.layout

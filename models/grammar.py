@@ -17,7 +17,7 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
 from .grammar_stack import with_stack_for
 
-_THREADS = 4
+COMPILERS = _MASKERS = 4  # Threads.
 # llguidance fixes the end token with the vocabulary, while ours come with each request. So it is
 # given one that the model never picks.
 _UNUSED_END = "<|treadle:end of grammar|>"
@@ -74,9 +74,9 @@ class Grammars:
     """Compiles and evaluates grammars over one checkpoint's vocabulary."""
 
     def __init__(self, folder: Path) -> None:
-        self._compilers = ThreadPoolExecutor(_THREADS, "grammar")
+        self._compilers = ThreadPoolExecutor(COMPILERS, "grammar")
         self._vocabulary = self._compilers.submit(_read_vocabulary, folder / "tokenizer.json")
-        self._maskers = LLExecutor(_THREADS)
+        self._maskers = LLExecutor(_MASKERS)
 
     def finish_loading(self) -> None:
         """Reading the vocabulary holds the GIL, so it should be over before any stream starts."""

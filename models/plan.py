@@ -91,3 +91,4 @@ class Outcome(Struct):
     tokens: list[int] = []  # Its picks, up to the first that differs from the draft in its place.
     scores: list[Score] = []  # Of those, if asked for.
     target_scores: list[Score] = []
+    is_finite: bool = True  # If not, nothing else here holds, and nor do the pages written.

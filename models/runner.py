@@ -5,11 +5,13 @@ round waits for the device once, as a plain step does.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 
 import mlx.core as mx
 
-from ..cache.arrays import start_evaluating
+from ..cache.arrays import evaluate, start_evaluating
+from ..cache.pools import Pools
 from .drafters.base import Drafter
 from .forward import Forward
 from .model import Model
@@ -23,6 +25,7 @@ class Runner:
     def __init__(self, model: Model, forward: Forward) -> None:
         self._model, self._forward = model, forward
         self._last_picks = mx.zeros(1, mx.int32)
+        self._is_resizing = False
 
     @property
     def overlaps(self) -> bool:
@@ -34,7 +37,9 @@ class Runner:
         If the plan needs masks, `draw` must follow before the next launch.
         """
         for order in plan.resizes:
+            self._is_resizing = True
             self._forward.resize(order)
+            self._is_resizing = False
         step = Step(plan.pieces)
         if not plan.pieces:
             return step
@@ -43,6 +48,7 @@ class Runner:
             tokens = self._tokens(plan.pieces, self._forward.decode_rows(count))
             logits = self._forward.decode(tokens, plan.pieces)
             step.logits, step.given = logits[:count], tokens[:count]
+            step.watch(step.logits, [len(piece.tokens) for piece in plan.pieces])
         else:
             self._launch_mixed(step, plan.pieces)
         if not plan.needs_masks:
@@ -69,6 +75,20 @@ class Runner:
                 step.pick_scores = Scores(logits, step.picks, max(counts))
         start_evaluating(step.arrays)
 
+    def recover(self) -> bool:
+        """Forget a step that ran out of memory. False if the pools had to be emptied too."""
+        pools, self._last_picks = self._forward.pools, mx.zeros(1, mx.int32)
+        mx.clear_cache()
+        with suppress(MemoryError, RuntimeError):
+            mx.synchronize()
+            if not self._is_resizing:
+                evaluate(pools.arrays)  # The plain operations may have left that step's writes.
+                return True
+        self._is_resizing = False
+        pools.arrays.clear()
+        pools.arrays |= Pools(pools.layout).arrays
+        return False
+
     def _launch_mixed(self, step: Step, pieces: Sequence[Piece]) -> None:
         order = sorted(range(len(pieces)), key=lambda number: is_long(pieces[number]))
         packed = [pieces[number] for number in order]
@@ -78,12 +98,13 @@ class Runner:
         if rows := [at for n, p in enumerate(pieces) for at in range(ends[n] - p.picks, ends[n])]:
             drawing = mx.array(rows)
             step.logits, step.given = self._model.logits(hidden[drawing]), tokens[drawing]
-        else:
-            step.unread = hidden
+            step.watch(step.logits, [piece.picks for piece in pieces])
+        step.watch(hidden, [len(piece.tokens) for piece in packed], order)
         for number, piece in enumerate(pieces):
             if piece.targets:
                 first = ends[number] - len(piece.tokens)
                 logits = self._model.logits(hidden[first : first + len(piece.targets)])
+                step.watch(logits, [len(piece.targets)], [number])
                 targets = mx.array(piece.targets)
                 step.target_scores[number] = Scores(logits, targets, piece.top_logprobs or 0)
 

@@ -13,6 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..cache.arrays import from_numpy, numpy_view, scatter_add
+from .cutoffs import keep_top_k, keep_top_p
 from .plan import Draw, Masks, Sampling, Score
 
 # Dividing by less could overflow, and would not change the pick.
@@ -32,16 +33,24 @@ def restrict(logits: mx.array, masks: Masks) -> mx.array:
     """Rule out what each row's mask does not allow. A row without one keeps every token."""
     if not masks:
         return logits
-    count, width = logits.shape
-    size = -(-width // 8)
-    packed = b"".join(
-        [b"\xff" * size, *(mask[:size].ljust(size, b"\0") for mask in masks.values())]
-    )
-    places = {row: place for place, row in enumerate(masks, 1)}
-    table = from_numpy(np.frombuffer(packed, np.uint8).reshape(-1, size))
-    rows = table[mx.array([places.get(row, 0) for row in range(count)])]
-    bits = rows[:, :, None] & mx.array([1 << bit for bit in range(8)], mx.uint8)
-    return mx.where(mx.flatten(bits, 1)[:, :width], logits, -mx.inf)
+    size = -(-logits.shape[1] // 8)
+    free = b"\xff" * size
+    packed = b"".join(masks.get(row, free)[:size].ljust(size, b"\0") for row in range(len(logits)))
+    table = from_numpy(np.frombuffer(packed, np.uint8).reshape(-1, size, 1))
+    # Compiled, it is one kernel. On a CPU that would need a C++ compiler, and save nothing.
+    is_on_gpu = mx.default_device().type == mx.gpu
+    return (_compiled_mask if is_on_gpu else _mask)(logits, table)
+
+
+def _mask(logits: mx.array, table: mx.array) -> mx.array:
+    width = logits.shape[1]
+    if width % 8:
+        logits = mx.pad(logits, [(0, 0), (0, -width % 8)])
+    bits = table & mx.array([1 << bit for bit in range(8)], mx.uint8)
+    return mx.where(bits, mx.unflatten(logits, 1, (-1, 8)), -mx.inf).flatten(1)[:, :width]
+
+
+_compiled_mask = mx.compile(_mask)
 
 
 def pick(logits: mx.array, rows: Sequence[Row], last_tokens: mx.array) -> mx.array:
@@ -54,7 +63,8 @@ def pick(logits: mx.array, rows: Sequence[Row], last_tokens: mx.array) -> mx.arr
     logits = _apply(_add_bias, lambda sampling: sampling.logit_bias, logits, rows)
     logits = _apply(penalise, lambda sampling: sampling.has_penalty, logits, rows)
     logits = _apply(_apply_temperature, _is_random, logits, rows)
-    logits = _apply(_keep_top, _needs_ranking, logits, rows)
+    logits = _apply(_keep_top_k, _has_top_k, logits, rows)
+    logits = _apply(_keep_top_p, _has_top_p_alone, logits, rows)
     return mx.argmax(_apply(_add_noise, _is_random, logits, rows), axis=-1).astype(mx.int32)
 
 
@@ -108,8 +118,12 @@ def _is_random(sampling: Sampling) -> bool:
     return sampling.temperature >= _COLDEST
 
 
-def _needs_ranking(sampling: Sampling) -> bool:
-    return _is_random(sampling) and (sampling.top_k > 0 or sampling.top_p < 1)
+def _has_top_k(sampling: Sampling) -> bool:
+    return _is_random(sampling) and sampling.top_k > 0
+
+
+def _has_top_p_alone(sampling: Sampling) -> bool:
+    return _is_random(sampling) and sampling.top_k <= 0 and sampling.top_p < 1
 
 
 def _column(rows: Sequence[Row], value: Callable[[Sampling], float]) -> mx.array:
@@ -157,18 +171,15 @@ def _apply_temperature(logits: mx.array, rows: list[Row]) -> mx.array:
     return shifted / _column(rows, lambda sampling: sampling.temperature)
 
 
-def _keep_top(logits: mx.array, rows: list[Row]) -> mx.array:
-    """Top-k, then top-p among those. Tokens tied with the last one kept are kept too."""
-    vocabulary = logits.shape[-1]
-    counts = [min(row.draw.sampling.top_k or vocabulary, vocabulary) for row in rows]
-    width = max(counts)
-    ranked = -mx.sort(-(logits if width == vocabulary else mx.topk(logits, width, axis=-1)))
-    within_k = mx.arange(width) < mx.array(counts)[:, None]
-    mass = mx.where(within_k, mx.exp(ranked), 0)
-    ahead = mx.cumsum(mass, axis=-1, inclusive=False) / mass.sum(axis=-1, keepdims=True)
-    top_p = _column(rows, lambda sampling: sampling.top_p if sampling.top_p < 1 else math.inf)
-    cutoff = mx.where(within_k & (ahead < top_p), ranked, 0).min(axis=-1, keepdims=True)
-    return mx.where(logits >= cutoff, logits, -mx.inf)
+def _keep_top_k(logits: mx.array, rows: list[Row]) -> mx.array:
+    samplings = [row.draw.sampling for row in rows]
+    return keep_top_k(
+        logits, [each.top_k for each in samplings], [each.top_p for each in samplings]
+    )
+
+
+def _keep_top_p(logits: mx.array, rows: list[Row]) -> mx.array:
+    return keep_top_p(logits, [row.draw.sampling.top_p for row in rows])
 
 
 def _add_noise(logits: mx.array, rows: list[Row]) -> mx.array:

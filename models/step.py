@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import mlx.core as mx
+import numpy as np
 
 from ..cache.arrays import evaluate, numpy_view
 from .plan import Outcome, Piece
@@ -19,12 +20,18 @@ class Step:
         self.picks: mx.array | None = None
         self.pick_scores: Scores | None = None
         self.target_scores: dict[int, Scores] = {}  # By the piece's number.
-        self.unread: mx.array | None = None  # Evaluated only for the pool writes behind it.
+        # The greatest value of some rows, with how many rows each of some pieces has there.
+        self._peaks: list[tuple[mx.array, Sequence[int], Sequence[int]]] = []
 
     @property
     def arrays(self) -> list[object]:
         scores = [each.arrays for each in (self.pick_scores, *self.target_scores.values()) if each]
-        return [self.given, self.logits, self.picks, self.unread, scores]
+        return [self.given, self.logits, self.picks, scores, [peaks for peaks, *_ in self._peaks]]
+
+    def watch(self, rows: mx.array, counts: Sequence[int], numbers: Sequence[int] = ()) -> None:
+        """Evaluate `rows` and check that they are finite. `numbers` default to all pieces'."""
+        peaks = rows.max(axis=-1).astype(mx.float32)  # A NaN is greater than anything.
+        self._peaks.append((peaks, counts, numbers or range(len(self.pieces))))
 
     def drafts(self) -> list[list[int]]:
         """Each piece's. It waits for the drafter, but not for the pass that checks them."""
@@ -48,6 +55,10 @@ class Step:
             piece = self.pieces[number]
             counts = [piece.top_logprobs or 0] * len(piece.targets)
             outcomes[number].target_scores = found.read(counts)
+        for peaks, counts, numbers in self._peaks:
+            if not (is_finite := np.isfinite(numpy_view(peaks))).all():
+                for number in np.repeat(numbers, counts)[~is_finite].tolist():
+                    outcomes[number].is_finite = False
         return outcomes
 
     @property

@@ -6,16 +6,20 @@ queued early as usual, the masks are made while it runs, and only the picks are 
 A step with drafts is waited for, since where each sequence goes on from depends on its outcome.
 """
 
+import re
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ..models.plan import Masks, Outcome, Plan
 from .jobs import Output
 from .policy import Batch, Scheduler
 
+T = TypeVar("T")
 # With only grammars to wait for, new commands are noticed this often.
 _COMPILE_POLL_SECONDS = 0.01
+# MLX has no exception of its own for this. The words are its CPU's and Metal's, then CUDA's.
+_OUT_OF_MEMORY = re.compile(r"malloc\]|Insufficient Memory|out of memory")
 
 
 class RunningStep(Protocol):
@@ -32,6 +36,21 @@ class StepRunner(Protocol):
 
     def draw(self, step: Any, masks: Masks) -> None: ...
 
+    def recover(self) -> bool: ...
+
+
+class _OutOfMemoryError(Exception):
+    pass
+
+
+def _on_device(work: Callable[..., T], *arguments: object) -> T:
+    try:
+        return work(*arguments)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            raise _OutOfMemoryError(error) from None
+        raise
+
 
 class Engine:
     def __init__(
@@ -44,6 +63,7 @@ class Engine:
         self._runner, self._clock = runner, clock
         self._under_way: tuple[Batch, RunningStep] | None = None
         self._began = 0.0  # When the device could start on the step under way.
+        self._unsettled: list[Batch] = []
 
     @property
     def is_idle(self) -> bool:
@@ -51,6 +71,23 @@ class Engine:
 
     def advance(self) -> list[Output]:
         """Finish one step, and return its news."""
+        outputs: list[Output] = []
+        try:
+            outputs += self._finish_step()
+            self._give_masks(self._under_way)
+            return outputs
+        except _OutOfMemoryError as error:
+            reason = f"the device ran out of memory ({error}); lower kv_cache, or send less"
+        # Only here has the traceback let go of the failed step's arrays.
+        batches, self._unsettled, self._under_way = self._unsettled, [], None
+        return outputs + self.scheduler.abandon(batches, reason, keeps_pages=self._runner.recover())
+
+    def give_back_memory(self) -> None:
+        """Shrink the pools to the pages that are cached. The engine must be idle."""
+        self.scheduler.cache.trim()
+        self._runner.launch(Plan([], self.scheduler.cache.take_resizes()))
+
+    def _finish_step(self) -> list[Output]:
         current = self._under_way
         if current is None:
             self._began = self._clock()
@@ -65,7 +102,7 @@ class Engine:
         launched_at = self._clock()
         self._under_way = self._launch() if overlap else None
         waited_from = self._clock()
-        outcomes = step.outcomes()
+        outcomes = _on_device(step.outcomes)
         now = self._clock()
         seconds, self._began = now - self._began, now
         if self._under_way and not self._under_way[0].plan.is_plain:
@@ -73,19 +110,18 @@ class Engine:
             # It counts for the step built, unless the device was busy meanwhile, as a wait shows.
             building, waiting = waited_from - launched_at, now - waited_from
             seconds, self._began = None, now - max(0.0, building - waiting)
-        outputs = self.scheduler.settle(batch, outcomes, seconds)
-        self._give_masks(self._under_way)
-        return outputs
-
-    def give_back_memory(self) -> None:
-        """Shrink the pools to the pages that are cached. The engine must be idle."""
-        self.scheduler.cache.trim()
-        self._runner.launch(Plan([], self.scheduler.cache.take_resizes()))
+        self._unsettled.pop(0)
+        return self.scheduler.settle(batch, outcomes, seconds)
 
     def _give_masks(self, launched: tuple[Batch, RunningStep] | None) -> None:
         if launched and launched[0].plan.needs_masks:
-            self._runner.draw(launched[1], self.scheduler.masks(launched[0], launched[1].drafts()))
+            batch, step = launched
+            _on_device(
+                self._runner.draw, step, self.scheduler.masks(batch, _on_device(step.drafts))
+            )
 
     def _launch(self) -> tuple[Batch, RunningStep] | None:
-        batch = self.scheduler.plan()
-        return (batch, self._runner.launch(batch.plan)) if batch else None
+        if not (batch := self.scheduler.plan()):
+            return None
+        self._unsettled.append(batch)
+        return batch, _on_device(self._runner.launch, batch.plan)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from ..models.plan import Sampling, Score
 
 Finish = Literal["stop", "length"]
+Fault = Literal["grammar_failed", "not_finite", "out_of_memory"]
 
 
 class Submit(Struct, tag=True, frozen=True, kw_only=True):
@@ -38,6 +39,7 @@ class Output(Struct, array_like=True):
     finish: Finish | None = None
     miss: str | None = None  # Why more was not cached. Only a sequence's first output says.
     queued_seconds: float = 0.0  # From its arrival at this worker to its first admission.
-    error: str | None = None  # Its grammar has failed, which ends it.
+    error: str | None = None  # Why it has ended early.
+    fault: Fault | None = None  # The kind of that error.
     drafted: int = 0  # A step's first output says how many drafts it checked.
     was_drafted: bool = False

@@ -4,27 +4,25 @@
   the oldest goes first instead, so that long prompts are not starved.
 - Pages are taken as tokens are computed. When none is left, a sequence preempts those that rank
   below it, so the first in rank always gets on.
-- What does not fit waits while smaller work goes by. Once overtaken often enough it is overdue,
-  and preempts later arrivals as soon as that makes it fit.
 - One step may be planned while another runs, if that one only decodes, without drafts. A sequence
   that ends or is preempted meanwhile has lost its lease, and its results are dropped.
 - Drafts get their pages last, and never at the cost of a preemption.
 - A sequence with a grammar waits apart until that is compiled.
+- Planning a step looks at a bounded number of sequences, and at no cold page.
 """
 
-import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import accumulate, count
+from itertools import accumulate, count, islice
 
 from ..cache.chain import root_digest
-from ..cache.history import History
-from ..cache.index import NO_PAGE, Lease, PrefixCache
-from ..models.grammar import Grammars, Guide
-from ..models.plan import Masks, Outcome, Plan
+from ..cache.index import Lease, PrefixCache
+from ..models.grammar import COMPILERS, Grammars, Guide
+from ..models.plan import Masks, Outcome, Piece, Plan
+from .admission import Admission
 from .drafting import Drafting
-from .jobs import Output, Submit
+from .jobs import Fault, Output, Submit
 from .messages import Occupancy
 from .pacing import Pacer, tokens_within, work
 from .sequence import Sequence
@@ -32,7 +30,7 @@ from .sequence import Sequence
 # Templates rewrite about this much of a prompt's end when the next turn is added.
 _REWRITTEN_TAIL = 8
 _OLDEST_FIRST_EVERY = 4
-_MOST_OVERTAKES = 16
+_RECENT_ARRIVALS = 64  # Those in which a newcomer looks for its own prefix.
 # In one step. Every scored row has logits over the whole vocabulary.
 _MOST_SCORED_ROWS = 256
 
@@ -70,18 +68,16 @@ class Scheduler:
         self._identity, self._limits, self._clock = model_identity, limits, clock
         self._grammars, self._drafting = grammars, drafting
         self._pacer = Pacer()
-        self._history = History(cache)
+        self._admission = Admission(cache, limits.running, clock, self._note_release)
         self._compiling: dict[int, Sequence] = {}
         self._sequences: dict[int, Sequence] = {}
-        self._running: dict[Sequence, Lease] = {}
+        self._running = self._admission.running
         self._chosen: dict[Sequence, int] = {}  # Token counts in the step being planned.
-        self._overtakes: dict[Sequence, int] = {}  # For those that wait for room.
         self._arrivals = count()
         self._prefill_steps = 0
         # False once the waiting have been turned away, until something happens that may help.
         self._may_admit = True
         self._computed_tokens = 0
-        self._preemptions = 0
         self._drafted_tokens = self._accepted_tokens = 0
 
     @property
@@ -98,7 +94,7 @@ class Scheduler:
             kv_bytes_in_use=pages.held_bytes,
             kv_bytes_allocated=pages.pool_bytes,
             computed_tokens=self._computed_tokens,
-            preemptions=self._preemptions,
+            preemptions=self._admission.preemptions,
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
         )
@@ -118,7 +114,7 @@ class Scheduler:
     def cancel(self, sequence_id: int) -> None:
         """Does nothing for a sequence that has ended already."""
         if sequence := self._sequences.pop(sequence_id, None):
-            self._release(sequence)
+            self._admission.remove(sequence)
         elif (sequence := self._compiling.pop(sequence_id, None)) and sequence.guide:
             sequence.guide.abandon()
 
@@ -128,9 +124,7 @@ class Scheduler:
             oldest.guide.wait(seconds)
 
     def plan(self) -> Batch | None:
-        for number, sequence in list(self._compiling.items()):
-            if sequence.guide and sequence.guide.is_compiled:
-                self._enqueue(self._compiling.pop(number))
+        self._enqueue_compiled()
         for sequence in sorted(self._running, key=lambda each: each.rank):
             if sequence.is_decoding and sequence.generated < sequence.request.max_tokens:
                 self._reserve(sequence, 1)
@@ -174,6 +168,9 @@ class Scheduler:
             self._computed_tokens += len(piece.tokens)
             if sequence.lease is not lease:
                 continue
+            if not outcome.is_finite:
+                outputs += self._drop_poisoned(sequence, piece)
+                continue
             self.cache.commit(lease, len(piece.tokens) - piece.drafts)
             outputs += (news := sequence.absorb(piece, outcome))
             if piece.drafts and self._drafting:
@@ -186,6 +183,38 @@ class Scheduler:
         self._may_admit |= not batch.plan.only_decodes
         return outputs
 
+    def abandon(self, batches: list[Batch], reason: str, *, keeps_pages: bool) -> list[Output]:
+        """The last of unsettled steps ran out of memory. That ends its largest piece's owner.
+
+        The others in them start again from what they have committed, if the pages are still good.
+        """
+        pairs = zip(batches[-1].owners, batches[-1].plan.pieces, strict=True)
+        sizes = {each: len(p.tokens) * p.end for (each, lease), p in pairs if each.lease is lease}
+        culprit = max(sizes, key=lambda each: (sizes[each], each.rank), default=None)
+        outputs = [self._fail(culprit, "out_of_memory", reason)] if culprit else []
+        touched = {each for batch in batches for each, lease in batch.owners if each.lease is lease}
+        for sequence in [each for each in self._running if each in touched or not keeps_pages]:
+            self._admission.preempt(sequence)
+        if not keeps_pages:
+            self.cache.pages.forget_cold()
+            self.cache.trim()
+        return outputs
+
+    def _drop_poisoned(self, sequence: Sequence, piece: Piece) -> list[Output]:
+        """Nothing of the piece is committed, so no page that it wrote is ever found again."""
+        if not piece.drafts:
+            where = f"between tokens {piece.start} and {piece.end}"
+            return [
+                self._fail(sequence, "not_finite", f"the model computed NaN or infinity {where}")
+            ]
+        sequence.may_draft = False  # A wrong draft may be to blame, and that must not end a reply.
+        self._admission.preempt(sequence)
+        return []
+
+    def _fail(self, sequence: Sequence, fault: Fault, reason: str) -> Output:
+        self.cancel(sequence.request.id)
+        return sequence.failure(fault, reason)
+
     def _reserve_drafts(self, decoding: list[Sequence]) -> dict[Sequence, list[int]]:
         proposed = self._drafting.propose(decoding) if self._drafting else {}
         return {
@@ -194,17 +223,30 @@ class Scheduler:
             if self.cache.reserve(self._running[sequence], len(drafts), drafts=True)
         }
 
+    def _enqueue_compiled(self) -> None:
+        """Grammars start in the order of arrival, so none is done beyond the last at work."""
+        done, unfinished = list[int](), 0
+        for number, sequence in self._compiling.items():
+            if sequence.guide and sequence.guide.is_compiled:
+                done.append(number)
+            elif (unfinished := unfinished + 1) > COMPILERS:
+                break
+        for number in done:
+            self._enqueue(self._compiling.pop(number))
+
     def _enqueue(self, sequence: Sequence) -> None:
         sequence.expected_hit = self.cache.deepest_hit(sequence.chain, sequence.reusable)
         if self.cache.layout.needs_checkpoints:
             self._place_checkpoints(sequence)
         self._sequences[sequence.request.id] = sequence
+        self._admission.waiting.add(sequence)
         self._may_admit = True
 
     def _place_checkpoints(self, sequence: Sequence) -> None:
         boundary_before = self.cache.layout.boundary_before
         sequence.checkpoints.add(boundary_before(len(sequence.chain) - _REWRITTEN_TAIL))
-        for other in self._sequences.values():
+        recent = islice(reversed(self._sequences.values()), _RECENT_ARRIVALS)
+        for other in {*self._running, *recent}:
             shared = min(sequence.chain.shared_length(other.chain), sequence.reusable)
             if other.generated == 0 and shared > sequence.expected_hit:
                 sequence.checkpoints.add(boundary_before(shared))
@@ -215,9 +257,8 @@ class Scheduler:
         tokens_left, scored_left = self._limits.prefill_tokens, _MOST_SCORED_ROWS
         may_admit, self._may_admit = self._may_admit or not self._running, False
         prefilling: list[Sequence] = []
-        for sequence in self._prefill_order(
-            self._sequences.values() if may_admit else self._running
-        ):
+        waiting = self._admission.waiting.front() if may_admit else []
+        for sequence in self._prefill_order([*self._running, *waiting]):
             if prefilling and (budget < 1 or tokens_left < 1):
                 self._may_admit |= may_admit
                 break
@@ -225,8 +266,9 @@ class Scheduler:
             if must_wait or self._follows_any(sequence, prefilling):
                 self._may_admit |= may_admit
                 continue
-            lease = sequence.lease or (self._admit(sequence) if may_admit else None)
-            if lease is None:
+            if may_admit and not sequence.lease and self._admission.admit(sequence):
+                self._may_admit = True  # Somebody may be overdue now, or new to the front.
+            if (lease := sequence.lease) is None:
                 continue
             self.cache.skip_ahead(lease, sequence.reusable)
             start = lease.reserved
@@ -246,7 +288,7 @@ class Scheduler:
             (each for each in sequences if not each.is_decoding and each not in self._chosen),
             key=lambda each: (
                 each.request.priority,
-                0 if oldest_first or self._is_overdue(each) else each.gap,
+                0 if oldest_first or self._admission.is_overdue(each) else each.gap,
                 each.rank,
             ),
         )
@@ -276,61 +318,6 @@ class Scheduler:
         aligned = layout.boundary_before(start + affordable) - start
         return aligned if aligned > 0 else affordable
 
-    def _admit(self, sequence: Sequence) -> Lease | None:
-        """Open a lease if all that the sequence knows will fit beside those running."""
-        if not self._make_room_for(sequence):
-            self._overtakes.setdefault(sequence, 0)
-            return None
-        self._overtakes.pop(sequence, None)
-        for each in self._overtakes:
-            self._overtakes[each] += each.rank < sequence.rank
-        self._may_admit = True  # Somebody may be overdue now.
-        if sequence.queued_seconds is None:
-            sequence.queued_seconds = self._clock() - sequence.arrived_at
-            sequence.miss = self._history.explain_miss(sequence.chain, sequence.reusable)
-        lease = self.cache.open(sequence.chain, sequence.checkpoints)
-        sequence.lease = self._running[sequence] = lease
-        return lease
-
-    def _is_overdue(self, sequence: Sequence) -> bool:
-        return self._overtakes.get(sequence, 0) >= _MOST_OVERTAKES
-
-    def _make_room_for(self, sequence: Sequence) -> bool:
-        """Preempt lower priorities, and later arrivals for one overdue, but only if that helps."""
-        if self._fits_beside(sequence, self._running):
-            return True
-        bar = sequence.rank if self._is_overdue(sequence) else (sequence.request.priority, math.inf)
-        staying = {each: lease for each, lease in self._running.items() if each.rank < bar}
-        if len(staying) == len(self._running) or not self._fits_beside(sequence, staying):
-            return False
-        while len(self._running) > len(staying) and not self._fits_beside(sequence, self._running):
-            self._preempt(max(self._running, key=lambda each: each.rank))
-        return True
-
-    def _fits_beside(self, sequence: Sequence, others: dict[Sequence, Lease]) -> bool:
-        if not others:
-            return True
-        if len(others) >= self._limits.running:
-            return False
-        cache = self.cache
-        sequence.expected_hit = cache.deepest_hit(sequence.chain, sequence.reusable)
-        # A page of headroom each, or the newcomer would be preempted almost at once.
-        headroom = cache.layout.alignment
-        promised = sum(
-            cache.bytes_to_reach(lease, each.length + headroom) for each, lease in others.items()
-        )
-        wanted = cache.bytes_to_open(
-            sequence.chain, sequence.expected_hit, sequence.length + headroom
-        )
-        held = cache.pages.held_bytes
-        if others is not self._running:
-            held = sum(
-                len({page for lease in others.values() for page in lease.tables[n]} - {NO_PAGE})
-                * group.page_bytes
-                for n, group in enumerate(cache.layout.groups)
-            )
-        return held + promised + wanted <= cache.pages.budget
-
     def _reserve(self, sequence: Sequence, wanted: int) -> int:
         """Put up to `wanted` tokens of a running sequence into the step; return how many."""
         lease = self._running[sequence]
@@ -338,22 +325,13 @@ class Scheduler:
             if wanted > 1:
                 wanted //= 2
                 continue
-            victim = max(self._running, key=lambda each: each.rank)
+            victim = self._admission.last_in_rank
             if victim is sequence:
                 return 0
-            self._preempt(victim)
+            self._admission.preempt(victim)
         self._chosen[sequence] = wanted
         return wanted
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self._preemptions += 1
-        self._release(sequence)
-
-    def _release(self, sequence: Sequence) -> None:
-        if lease := self._running.pop(sequence, None):
-            self._history.remember(sequence.chain, lease.committed)
-            self.cache.close(lease)
-            sequence.suspend()
+    def _note_release(self, sequence: Sequence) -> None:
         self._chosen.pop(sequence, None)
-        self._overtakes.pop(sequence, None)
         self._may_admit = True

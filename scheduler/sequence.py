@@ -6,7 +6,7 @@ from ..cache.chain import TokenChain
 from ..cache.index import Lease
 from ..models.grammar import Guide
 from ..models.plan import Draw, Outcome, Piece, Score
-from .jobs import Finish, Output, Submit
+from .jobs import Fault, Finish, Output, Submit
 
 
 class Sequence:
@@ -23,6 +23,7 @@ class Sequence:
         self.arrived_at = arrived_at
         self.queued_seconds: float | None = None  # Known from its first admission.
         self.miss: str | None = None
+        self.may_draft = True
         self._scored = request.prompt_scores if request.score_prompt else len(request.prompt) - 1
         self._cached_tokens = len(request.prompt)
         self._last = len(request.prompt) + request.max_tokens  # Its greatest length.
@@ -48,7 +49,7 @@ class Sequence:
 
     @property
     def room_for_drafts(self) -> int:
-        return max(0, self.request.max_tokens - self.generated - 1)
+        return max(0, self.request.max_tokens - self.generated - 1) if self.may_draft else 0
 
     @property
     def is_decoding(self) -> bool:
@@ -117,11 +118,18 @@ class Sequence:
             first.miss, self.miss = self.miss, None
         return outputs
 
+    def failure(self, fault: Fault, reason: str) -> Output:
+        return Output(
+            self.request.id, self._cached_tokens, finish="stop", error=reason, fault=fault
+        )
+
     def _append(self, token: int, score: Score | None) -> Output:
         if self.guide:
             self.guide.advance(token)
             if error := self.guide.error:
-                return self._output(finish="stop", error=error)
+                return self.failure(
+                    "grammar_failed", f"the reply's format could not be enforced: {error}"
+                )
         self.chain.tokens.append(token)
         if token in self.request.stop_tokens:
             return self._output(token, score, "stop")
@@ -132,7 +140,6 @@ class Sequence:
         token: int | None = None,
         score: Score | None = None,
         finish: Finish | None = None,
-        error: str | None = None,
     ) -> Output:
         return Output(
             self.request.id,
@@ -141,5 +148,4 @@ class Sequence:
             score,
             finish=finish,
             queued_seconds=self.queued_seconds or 0.0,
-            error=error,
         )

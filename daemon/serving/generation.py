@@ -9,13 +9,20 @@ import msgspec
 import trio
 
 from ...models.plan import Sampling, Score
-from ...scheduler.jobs import Finish, Output, Submit
+from ...scheduler.jobs import Fault, Finish, Output, Submit
 from ..errors import RequestError
 from ..text.parsing.parser import Expectation, ReplyParser
 from ..text.parsing.reply import Fragment
 from ..text.streaming import Detokenizer, StopScanner
 from ..text.tokenizer import Tokenizer
 from .profile import Profile
+
+# Clients retry a 503, and only memory may be there next time.
+_FAULT_STATUSES: dict[Fault | None, int] = {
+    "grammar_failed": 400,
+    "not_finite": 422,
+    "out_of_memory": 503,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,8 +193,8 @@ class Generation:
 
     def deliver(self, choice: Choice, output: Output) -> None:
         if output.error:
-            message = f"the reply's format could not be enforced: {output.error}"
-            self.fail(RequestError(message, code="grammar_failed"))
+            status = _FAULT_STATUSES[output.fault]
+            self.fail(RequestError(output.error, status=status, code=output.fault))
         elif delta := choice.absorb(output):
             self.first_token_at = self.first_token_at or time.monotonic()
             self._unfinished -= delta.finish is not None

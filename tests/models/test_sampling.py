@@ -6,6 +6,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from treadle.models import sampling
+from treadle.models.cutoffs import keep_top_k, keep_top_p
 from treadle.models.plan import Draw, Sampling
 from treadle.models.sampling import Row, Scores, pick
 
@@ -84,6 +86,37 @@ def test_a_rows_pick_does_not_depend_on_its_neighbours():
     together = picks(logits, rows)
     assert together == [picks(logits, [row])[0] for row in rows]
     assert len(set(together)) > 20
+
+
+@pytest.mark.parametrize("step", [0, 0.25], ids=["distinct", "tied"])
+@pytest.mark.parametrize(
+    ("top_k", "top_p"), [(1, 1), (64, 1), (64, 0.8), (900, 0.99), (0, 0), (0, 0.3), (0, 0.95)]
+)
+def test_cutoffs_keep_what_a_full_sort_keeps(top_k, top_p, step):
+    chance = np.random.default_rng(0)
+    logits = (chance.normal(size=(4, 5003)) * [[0.1], [1], [4], [2]]).astype(np.float32)
+    logits = np.round(logits / step) * step if step else logits
+    logits[1, :200] += 3  # The best lie together,
+    logits[3, 40:] = -np.inf  # or are fewer than k.
+    logits -= logits.max(axis=1, keepdims=True)
+    ranked = -np.sort(-logits.astype(np.float64))[:, : top_k or None]
+    chances = np.exp(ranked) / np.exp(ranked).sum(axis=1, keepdims=True)
+    counts = np.maximum((np.cumsum(chances, axis=1) - chances < top_p).sum(axis=1), 1)
+    expected = np.where(logits >= ranked[range(4), counts - 1, None], logits, -np.inf)
+    given = mx.array(logits)
+    got = keep_top_k(given, [top_k] * 4, [top_p] * 4) if top_k else keep_top_p(given, [top_p] * 4)
+    np.testing.assert_array_equal(np.array(got), expected)
+
+
+@pytest.mark.parametrize("width", [16, 13])
+def test_a_mask_rules_out_tokens_of_its_own_row_compiled_or_not(monkeypatch, width):
+    logits, masks = mx.ones((3, width)), {0: bytes([0b101]), 2: bytes([0, 0b10000, 0xFF])}
+    for mask in (sampling._mask, sampling._compiled_mask):
+        monkeypatch.setattr(sampling, "_mask", mask)
+        allowed = [
+            np.flatnonzero(row == 1).tolist() for row in np.array(sampling.restrict(logits, masks))
+        ]
+        assert allowed == [[0, 2], list(range(width)), [12]]
 
 
 def test_scores_are_log_probabilities_in_order():

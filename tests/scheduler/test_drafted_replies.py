@@ -118,10 +118,8 @@ def test_drafting_through_preemption(monkeypatch, target, draft):
     def interrupted(engine, first, urgent):
         engine.scheduler.add(first)
         early = [output for _ in range(6) for output in engine.advance()]
-        engine.scheduler.add(urgent)
-        while not engine.is_idle:
-            early += engine.advance()
-        return [[each for each in early if each.id == request.id] for request in (first, urgent)]
+        urgently, rest = run(engine, urgent, under_way=[first])
+        return [early + rest, urgently]
 
     urgent, _, first = requests(length=8)
     given = [first, replace(urgent, priority=-1, max_tokens=3)]

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 
 import pytest
 
@@ -250,3 +251,34 @@ def test_outputs_say_how_long_their_sequence_waited_for_admission():
     engine, _ = simulated_engine(running=1, overlaps=False, step_seconds=1, token_seconds=0)
     first, second = run(engine, *(Submit(id=n, prompt=[n] * 5, max_tokens=3) for n in range(2)))
     assert [output.queued_seconds for output in first + second] == [0] * 3 + [3] * 3
+
+
+@pytest.mark.parametrize("limits", [{"running": 8}, {"budget": 10**5}], ids=["slots", "memory"])
+def test_a_step_runs_no_more_lines_for_a_long_queue_and_a_large_cache(limits):
+    def lines_run(waiting, cached):
+        engine, _ = simulated_engine("recurrent", **{"budget": 10**8} | limits)
+        pages = engine.scheduler.cache.pages
+        shelf, cached = pages.shelves[1], cached if "running" in limits else 0
+        assert engine.scheduler.cache.make_room([50, cached + 50])
+        for name in range(cached):
+            pages.release(shelf, pages.publish(shelf, pages.take(shelf), name.to_bytes(4)))
+        size = 20 if "running" in limits else 5000
+        for number in range(waiting):
+            engine.scheduler.add(submit(number, [number] * size, 3))
+        lines = itertools.count()
+
+        def trace(frame, *_):
+            if frame.f_globals["__name__"].startswith("treadle"):
+                next(lines)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            for number in range(10):
+                engine.scheduler.add(submit(waiting + number, [-number] * size, 3))
+                engine.advance()
+        finally:
+            sys.settrace(None)
+        return next(lines)
+
+    assert lines_run(1000, 100_000) == lines_run(150, 100) > 0

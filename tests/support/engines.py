@@ -85,8 +85,8 @@ def engine_for(
     )
 
 
-def run(engine, *requests):
-    """Each request's outputs, with the audit after every step."""
+def run(engine, *requests, under_way=()):
+    """Each request's outputs, then the rest of those under way, with the audit after every step."""
     outputs = defaultdict(list)
     for request in requests:
         engine.scheduler.add(request)
@@ -94,7 +94,7 @@ def run(engine, *requests):
         for output in engine.advance():
             outputs[output.id].append(output)
         audit(engine.scheduler.cache)
-    return [outputs[request.id] for request in requests]
+    return [outputs[request.id] for request in (*requests, *under_way)]
 
 
 def prompt_logprobs(folder, operations, prompt, **options):

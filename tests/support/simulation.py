@@ -80,6 +80,9 @@ class SimulatedDevice:
         self._free_at = max(self.now, self._free_at) + cost
         return SimulatedStep(self, outcomes, self._free_at)
 
+    def recover(self):
+        return True
+
     def _compute(self, piece):
         tokens = list(piece.tokens)
         if piece.follows is not None:

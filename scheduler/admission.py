@@ -1,0 +1,107 @@
+"""Which sequences hold a lease on the cache, and which wait for one.
+
+What does not fit waits while smaller work goes by. Once overtaken often enough it is overdue, and
+preempts later arrivals as soon as that makes it fit.
+"""
+
+import math
+from collections.abc import Callable
+
+from ..cache.history import History
+from ..cache.index import NO_PAGE, Lease, PrefixCache
+from .sequence import Sequence
+from .waiting import Waiting
+
+_MOST_OVERTAKES = 16
+
+
+class Admission:
+    """`on_release` hears of every sequence that loses its lease or leaves the queue for good."""
+
+    def __init__(
+        self,
+        cache: PrefixCache,
+        most_running: int,
+        clock: Callable[[], float],
+        on_release: Callable[[Sequence], None],
+    ) -> None:
+        self._cache, self._most_running = cache, most_running
+        self._clock, self._on_release = clock, on_release
+        self._history = History(cache)
+        self._overtakes: dict[Sequence, int] = {}  # For those that wait for room.
+        self.waiting = Waiting()
+        self.running: dict[Sequence, Lease] = {}
+        self.preemptions = 0
+
+    @property
+    def last_in_rank(self) -> Sequence:
+        return max(self.running, key=lambda each: each.rank)
+
+    def is_overdue(self, sequence: Sequence) -> bool:
+        return self._overtakes.get(sequence, 0) >= _MOST_OVERTAKES
+
+    def admit(self, sequence: Sequence) -> Lease | None:
+        """Open a lease if all that the sequence knows will fit beside those running."""
+        if not self._make_room_for(sequence):
+            self._overtakes.setdefault(sequence, 0)
+            return None
+        self._overtakes.pop(sequence, None)
+        self.waiting.discard(sequence)
+        for each in self._overtakes.keys() & self.waiting.front():
+            self._overtakes[each] += each.rank < sequence.rank
+        if sequence.queued_seconds is None:
+            sequence.queued_seconds = self._clock() - sequence.arrived_at
+            sequence.miss = self._history.explain_miss(sequence.chain, sequence.reusable)
+        lease = self._cache.open(sequence.chain, sequence.checkpoints)
+        sequence.lease = self.running[sequence] = lease
+        return lease
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
+        self.remove(sequence)
+        self.waiting.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if lease := self.running.pop(sequence, None):
+            self._history.remember(sequence.chain, lease.committed)
+            self._cache.close(lease)
+            sequence.suspend()
+        self.waiting.discard(sequence)
+        self._overtakes.pop(sequence, None)
+        self._on_release(sequence)
+
+    def _make_room_for(self, sequence: Sequence) -> bool:
+        """Preempt lower priorities, and later arrivals for one overdue, but only if that helps."""
+        if self._fits_beside(sequence, self.running):
+            return True
+        bar = sequence.rank if self.is_overdue(sequence) else (sequence.request.priority, math.inf)
+        staying = {each: lease for each, lease in self.running.items() if each.rank < bar}
+        if len(staying) == len(self.running) or not self._fits_beside(sequence, staying):
+            return False
+        while len(self.running) > len(staying) and not self._fits_beside(sequence, self.running):
+            self.preempt(self.last_in_rank)
+        return True
+
+    def _fits_beside(self, sequence: Sequence, others: dict[Sequence, Lease]) -> bool:
+        if not others:
+            return True
+        if len(others) >= self._most_running:
+            return False
+        cache = self._cache
+        sequence.expected_hit = cache.deepest_hit(sequence.chain, sequence.reusable)
+        # A page of headroom each, or the newcomer would be preempted almost at once.
+        headroom = cache.layout.alignment
+        promised = sum(
+            cache.bytes_to_reach(lease, each.length + headroom) for each, lease in others.items()
+        )
+        wanted = cache.bytes_to_open(
+            sequence.chain, sequence.expected_hit, sequence.length + headroom
+        )
+        held = cache.pages.held_bytes
+        if others is not self.running:
+            held = sum(
+                len({page for lease in others.values() for page in lease.tables[n]} - {NO_PAGE})
+                * group.page_bytes
+                for n, group in enumerate(cache.layout.groups)
+            )
+        return held + promised + wanted <= cache.pages.budget
