@@ -2,12 +2,14 @@
 
 import json
 import random
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from protocols import PROTOCOLS, Protocol
 
 from support.checkpoints import copy_checkpoint
+from support.drafters import DRAFTERS, drafter_folder
 
 WORDS = ("shelf", "jar", "oat", "fig", "tide", "lock", "canal", "heron", "north", "rain", "3", "12")
 SCHEMAS = (
@@ -21,6 +23,7 @@ SCHEMAS = (
 class Model:
     checkpoint: str
     draft: str
+    draft_depth: int | None = None  # Left to itself, a busy machine soon stops drafting.
     kv_bits: int = 16
 
     @property
@@ -30,10 +33,10 @@ class Model:
 
 
 MODELS = (
-    Model("qwen3", draft="qwen3-quantized", kv_bits=8),  # Full attention.
-    Model("gemma4-shared", draft="ngram"),  # Windows and shared keys.
-    Model("qwen3_5", draft="ngram"),  # Recurrent state.
-    Model("deepseek_v4", draft="ngram"),  # Compressed state.
+    Model("qwen3", draft="qwen3-quantized", draft_depth=2, kv_bits=8),  # Full attention.
+    Model("gemma4-shared", draft="assistant-centroids"),  # Windows and shared keys.
+    Model("qwen3_5", draft="mtp", draft_depth=1),  # Recurrent state.
+    Model("deepseek_v4", draft="ngram", draft_depth=3),  # Compressed state.
 )
 
 
@@ -86,7 +89,10 @@ def make_cases(count: int, chance: random.Random) -> list[Case]:
 
 def lay_out_models(folder: Path) -> None:
     for name in {name for model in MODELS for name in (model.checkpoint, model.draft)} - {"ngram"}:
-        copy_checkpoint(name, folder / name)
+        if name in DRAFTERS:
+            shutil.copytree(drafter_folder(name), folder / name)
+        else:
+            copy_checkpoint(name, folder / name)
 
 
 def model_settings(folder: Path, pools: dict[Model, int] | None = None) -> str:
@@ -101,6 +107,7 @@ def model_settings(folder: Path, pools: dict[Model, int] | None = None) -> str:
         lines += [f"[model.{path(model.checkpoint)}]", f"kv_bits = {model.kv_bits}"]
         if pools:
             lines += [f"kv_cache = {pools[model]}", f"draft = {path(model.draft)}"]
+            lines += [f"draft_depth = {model.draft_depth}"] * (model.draft_depth is not None)
         else:
             lines += ['kv_cache = "64MiB"', 'draft = "off"']
     return "\n".join(lines)

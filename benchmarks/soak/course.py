@@ -113,7 +113,10 @@ def _strain(
 def _exercised(daemon: Daemon) -> dict[str, int]:
     models = daemon.control.get("/status").json()["models"]
     keys = ("preemptions", "cached_tokens", "drafted_tokens", "accepted_tokens")
-    return {key: sum(model[key] for model in models) for key in keys}
+    events = ("disk cache hit", "disk cache miss", "disk cache cannot write")
+    return {key: sum(model[key] for model in models) for key in keys} | {
+        event: len(logged(daemon.home, event)) for event in events
+    }
 
 
 def _logged_faults(daemon: Daemon, struck: Counter[str]) -> list[str]:
