@@ -10,8 +10,9 @@ import psutil
 from support.daemons import Daemon, eventually
 
 Census = dict[str, dict[str, int]]  # By process, then by resource.
-# Allocators keep some of what they are given back. Everything else must be back exactly.
-RESIDENT_SLACK_BYTES = 16 * 2**20
+# Allocators keep some of what they are given back, and MLX may put an array in a larger buffer that
+# it has spare. Whatever is counted must be back exactly.
+SLACK = {"resident bytes": 16 * 2**20, "array bytes": 64 * 2**10}
 
 
 def take_census(daemon: Daemon) -> Census:
@@ -38,7 +39,7 @@ def growth(warm: Census, last: Census) -> list[str]:
         f"{process}: {resource} grew from {before:,} to {last[process][resource]:,}"
         for process, holdings in warm.items()
         for resource, before in holdings.items()
-        if last[process][resource] > before + RESIDENT_SLACK_BYTES * (resource == "resident bytes")
+        if last[process][resource] > before + SLACK.get(resource, 0)
     ]
 
 
