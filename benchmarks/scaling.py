@@ -37,7 +37,7 @@ from treadle.scheduler.policy import Limits, Scheduler
 
 _FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 _WORDS = ["the", "tide", "turns", "at", "noon,", "and", "a", "boat", "waits", "2026.\n"]
-_CHARACTERS_A_TOKEN = 1.7  # For the tiny vocabulary. Rows give the true count.
+_CHARACTERS_A_TOKEN = 1.2  # For the tiny vocabulary. Rows give the true count.
 _STEP_SECONDS = 0.01  # What the scheduler is told, so that it plans for a fast device.
 _ROWS = PagedRows((1,), "float32")
 _LAYOUTS = {"dense": [_ROWS], "hybrid": [_ROWS, FixedState((1,), "float32")]}

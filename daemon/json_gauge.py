@@ -6,7 +6,7 @@ from . import limits
 from .errors import RequestError
 
 _STEPS = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
-_NOT_MARKS = bytes(set(range(256)) - {*_STEPS, *b'",'})
+_NOT_MARKS = bytes(set(range(256)) - {*_STEPS, *b'",:'})
 _SLICE = 2**16
 
 
@@ -14,7 +14,7 @@ class JsonGauge:
     """Adds up one request's JSON: its body, however that is cut, and any inside its strings."""
 
     def __init__(self) -> None:
-        self._brackets = self._commas = self._depth = 0
+        self._brackets = self._commas = self._colons = self._depth = 0
         self._is_in_string, self._backslash = False, b""
 
     def add_embedded(self, text: str, field: str) -> None:
@@ -28,7 +28,7 @@ class JsonGauge:
                 raise RequestError(message, param=field, code="limit_exceeded")
 
     def _outside_strings(self, data: bytes) -> bytes:
-        """The brackets and commas there."""
+        """The brackets, commas and colons there."""
         data = (self._backslash + data).replace(b"\\\\", b"")
         self._backslash = b"\\" if data.endswith(b"\\") else b""
         stretches = data.replace(b'\\"', b"").translate(None, _NOT_MARKS).split(b'"')
@@ -37,13 +37,16 @@ class JsonGauge:
         return marks
 
     def _measure(self, marks: bytes) -> str | None:
-        brackets = marks.replace(b",", b"")
+        brackets = marks.translate(None, b",:")
         self._brackets += len(brackets)
-        self._commas += len(marks) - len(brackets)
+        self._commas += marks.count(b",")
+        self._colons += marks.count(b":")
         depths = list(accumulate(map(_STEPS.__getitem__, brackets), initial=self._depth))
         self._depth = depths[-1]
         if max(depths) > limits.JSON_DEPTH:
             return f"{limits.JSON_DEPTH} levels of nesting"
         if self._brackets > 2 * limits.JSON_CONTAINERS:
             return f"{limits.JSON_CONTAINERS:,} objects and arrays"
+        if self._colons > limits.JSON_KEYS:
+            return f"{limits.JSON_KEYS:,} keys"
         return f"{limits.JSON_VALUES:,} values" if self._commas >= limits.JSON_VALUES else None

@@ -4,6 +4,7 @@
 BODY_BYTES = 32 * 2**20
 JSON_DEPTH = 128
 JSON_CONTAINERS = 250_000  # Objects and arrays, which cost 60 to 200 bytes for two of text.
+JSON_KEYS = 500_000
 JSON_VALUES = 2_500_000
 
 # Its fields.

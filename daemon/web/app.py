@@ -45,6 +45,8 @@ def new_app(error_body: Callable[[str, RequestError], object]) -> QuartTrio:
     app.config["MAX_CONTENT_LENGTH"] = limits.BODY_BYTES
 
     async def answer_error(error: Exception) -> Response:
+        # Some versions of Quart raise when a client leaves in mid-body, just before they cancel.
+        await trio.lowlevel.checkpoint_if_cancelled()
         refusal = refusal_for(error)
         response = json_response(error_body(request.path, refusal), refusal.status)
         # The body may be unread, and hypercorn would then hang on the connection's next request.

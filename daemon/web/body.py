@@ -26,13 +26,24 @@ _MISSING = re.compile(r"Object missing required field `(.*)`")
 async def read_fields() -> dict[str, Any]:
     """The body's JSON object, whatever the content type says. A null field counts as absent."""
     data = await _read_body()
+    return await off_loop(_fields_in, data) if len(data) > LARGE_BODY else _fields_in(data)
+
+
+def _fields_in(data: bytes) -> dict[str, Any]:
     try:
-        body = await off_loop(_decode, data) if len(data) > LARGE_BODY else _decode(data)
+        body = _decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object")
-    return {key: value for key, value in cast(dict[str, Any], body).items() if value is not None}
+    fields = cast(dict[str, Any], body).items()
+    return {key: _without_point(value) for key, value in fields if value is not None}
+
+
+def _without_point(value: object) -> object:
+    """Clients that have only one type of number send `max_tokens` as 100.0."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(cast(float, value)) if is_whole else value
 
 
 async def _read_body() -> bytes:

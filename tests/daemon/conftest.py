@@ -49,6 +49,7 @@ _CONFINE = """
 import resource
 from treadle.daemon import cli, limits
 limits.BODY_SECONDS = limits.STALLED_READER_SECONDS = 8
+limits.OPEN_TOKENS = 128 * 100
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 cli.main()
 """
@@ -60,12 +61,12 @@ _RUNAWAY = """{% if runs_away %}{% set r = range(99999) %}
 def confined(tmp_path_factory):
     """A daemon with launchd's 256 descriptors for good, and on Linux with 768 MiB to grow by.
 
-    Its model is loaded on demand.
+    Its model is loaded on demand. The limits that would take long to reach are lower.
     """
     folder = tmp_path_factory.mktemp("models") / "confined"
     copy_checkpoint("llama", folder, max_position_embeddings=4096)
     change_json(folder / "generation_config.json", max_new_tokens=2)
-    write_tokenizer(folder, added=ADDED_MARKERS)
+    write_tokenizer(folder, added=[*ADDED_MARKERS, "[SUFFIX]", "[PREFIX]"])
     (folder / "chat_template.jinja").write_text(_RUNAWAY + scripted.TEMPLATE)
     command = [sys.executable, "-c", _CONFINE]
     flags = "--kv-cache", "64MiB", "--heartbeat-seconds", "0.05"

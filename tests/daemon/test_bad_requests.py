@@ -97,6 +97,11 @@ def test_half_an_emoji_becomes_a_replacement_character(daemon):
     assert reply["choices"][0]["text"] == "\ufffd 🦦 \\ud83d \ufffd"
 
 
+def test_a_whole_number_may_have_a_point(daemon):
+    reply = daemon.chat(n=2.0, max_tokens=3.0, extra_body={"ignore_eos": True})
+    assert reply.usage.completion_tokens == 6
+
+
 def test_harmless_values_of_unhonoured_parameters_pass(daemon):
     reply = daemon.chat(tools=[], tool_choice="none", response_format={"type": "text"}, user="me")
     assert reply.usage.completion_tokens > 0

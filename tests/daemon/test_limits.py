@@ -51,6 +51,11 @@ CHATS, LONG_SCHEMA = (CHAT, RESPONSES, MESSAGES), {"title": "a" * limits.SCHEMA_
 EXCESSES = {
     "nesting": ((*CHATS, "/detokenize"), lambda: {"x": nested(limits.JSON_DEPTH)}, "128 levels"),
     "arrays": ([CHAT], lambda: {"x": msgspec.Raw(f"[{'[],' * 10**7}1]")}, "250,000 objects"),
+    "keys": (
+        [CHAT],
+        lambda: {"x": msgspec.Raw("{" + '"a":1,' * limits.JSON_KEYS + '"a":1}')},
+        "500,000 keys",
+    ),
     "values": ([COMPLETIONS], lambda: {"prompt": [1] * limits.JSON_VALUES}, "2,500,000 values"),
     "arguments": ((CHAT, RESPONSES), lambda: called(f"[{'[],' * 130_000}1]"), "250,000 objects"),
     "schema text": ([CHAT], lambda: {"guided_json": "[" * 200}, "128 levels"),
@@ -75,10 +80,16 @@ EXCESSES = {
     ),
     "stop": ([CHAT], lambda: {"stop": "a" * 1025}, "1024"),
     "n": ([CHAT], lambda: {"n": 129}, "128"),
+    "all choices": ([COMPLETIONS], lambda: {"prompt": [1] * 40_000, "n": 128}, "4,194,304"),
     "logit_bias": (CHATS, lambda: {"logit_bias": dict.fromkeys(range(4097), 1)}, "4096"),
     "name": ((CHAT, "/tokenize"), lambda: {"model": "a" * 1025}, "1024"),
-    "context": (CHATS, lambda: said("the tide " * 400_000), "is 4096 tokens"),
-    "raw context": ([COMPLETIONS], lambda: {"prompt": "é" * 10**7}, "is 4096 tokens"),
+    "context": (CHATS, lambda: said("the tide " * 100_000), "more than 36864 tokens"),
+    "raw context": ([COMPLETIONS], lambda: {"prompt": "é" * 10**6}, "more than 36864 tokens"),
+    "suffix": (
+        ["/v1/fim/completions"],
+        lambda: {"prompt": "a", "suffix": "a " * 10**6},
+        "more than 36864 tokens",
+    ),
     "characters": ([COUNT], lambda: {"system": "a " * 10**7}, "16777216 characters"),
     "template": ([CHAT], lambda: {"chat_template_kwargs": {"runs_away": True}}, "ran for more"),
 }
@@ -138,15 +149,21 @@ def test_many_choices_give_way_to_another_request(confined):
     wait_until_idle(confined)
 
 
-@pytest.mark.parametrize(("requests", "n"), [(112, 1), (32, 128)], ids=["requests", "choices"])
-def test_a_full_queue_says_when_to_come_back(confined, requests, n):
+@pytest.mark.parametrize(
+    ("requests", "n", "length", "named"),
+    [
+        (112, 1, 1, "112 open requests"),
+        (32, 128, 1, "4,096 choices"),
+        (1, 128, 100, "12,800 prompt tokens"),
+    ],
+)
+def test_a_full_queue_says_when_to_come_back(confined, requests, n, length, named):
+    body = ENDLESS | {"prompt": [5] * length, "n": n, "stream": False}
     with ExitStack() as waiting:
         for _ in range(requests):
-            waiting.enter_context(
-                confined.send_raw(COMPLETIONS, ENDLESS | {"n": n, "stream": False})
-            )
+            waiting.enter_context(confined.send_raw(COMPLETIONS, body))
         eventually(lambda: len(confined.control.get("/requests").json()["requests"]) == requests)
-        with pytest.raises(openai.RateLimitError, match="at its limit") as refusal:
+        with pytest.raises(openai.RateLimitError, match=named) as refusal:
             confined.chat(stream=True)
         assert refusal.value.response.headers["Retry-After"] == "1"
         with pytest.raises(anthropic.RateLimitError, match="rate_limit_error"):
@@ -154,6 +171,17 @@ def test_a_full_queue_says_when_to_come_back(confined, requests, n):
         assert confined.http.get("/health").status_code == 200
     wait_until_idle(confined)
     assert confined.chat(max_tokens=1).choices
+
+
+def test_large_bodies_cannot_shut_small_ones_out(confined):
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {limits.BODY_BYTES}\r\n\r\n"
+    large = {"model": "tiny", "prompt": "a", "x": " " * (limits.BODY_BYTES - 99)}
+    with ExitStack() as stack:
+        for _ in range(4):
+            stack.enter_context(connect(confined)).sendall(head.encode().ljust(limits.BODY_BYTES))
+        assert confined.http.post("/tokenize", json=large).status_code == 429
+        assert confined.http.post("/tokenize", json=large | {"x": ""}).status_code == 200
+    eventually(lambda: confined.http.post("/tokenize", json=large).status_code == 200)
 
 
 def test_silent_and_slow_clients_cannot_use_up_the_descriptors(confined):

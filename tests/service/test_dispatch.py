@@ -99,3 +99,22 @@ def test_a_fault_in_reading_one_reply_ends_that_request_alone():
     dispatcher.add(sound)
     assert [dispatcher.deliver(Output(number, 0, token=7)) for number in range(2)] == [broken, None]
     assert (broken.generation.error.status, sound.generation.choices[0].tokens) == (500, [7])
+
+
+def test_a_choice_that_ends_hands_its_priority_to_one_that_had_to_give_way():
+    dispatcher, held, generation = Dispatcher(), {}, Generation(0)
+    generation.choices = [SimpleNamespace(tokens=[], finish=None) for _ in range(10)]
+
+    def obey(command):
+        if isinstance(command, Submit):
+            held[command.id] = command.priority
+        else:
+            del held[command.id]
+
+    dispatcher.attach(obey)
+    dispatcher.add(Flight("model", generation, 0.0))
+    for left in range(10, 0, -1):
+        assert sorted(held.values()) == ([0] * 8 + [1] * 2)[:left]
+        del held[number := min(held, key=held.get)]
+        has_ended = dispatcher.deliver(Output(number, 0, token=0, finish="length"))
+    assert has_ended
