@@ -48,8 +48,8 @@ def actor(tmp_path_factory):
 _CONFINE = """
 import resource
 from treadle.daemon import cli, limits
-limits.BODY_SECONDS = limits.STALLED_READER_SECONDS = 8
-limits.OPEN_TOKENS = 128 * 100
+limits.BODY_SECONDS, limits.STALLED_READER_SECONDS = 8, 2
+limits.OPEN_CHOICES, limits.OPEN_TOKENS, limits.OPEN_BODY_BYTES = 256, 12_800, 34 * 2**20
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 cli.main()
 """

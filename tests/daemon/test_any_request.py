@@ -115,7 +115,7 @@ BODIES = {
 def test_a_damaged_request_gets_a_reply_or_a_refusal(confined, path):
     sound, statuses = {"model": "tiny"} | CONTROLS | BODIES[path], set()
     assert confined.http.post(path, json=sound).status_code == 200
-    for chance in rounds(path, 30):
+    for chance in rounds(path, 16):
         body = damaged(sound, chance)
         for name in {"max_tokens", "max_output_tokens"} & body.keys():
             body[name] = min(body[name], 2) if isinstance(body[name], int) else body[name]

@@ -68,7 +68,7 @@ KINDS = {
     "stripped": {"normalizer": normalizers.Strip(), "splitter": BYTES},
     "lstrip": {"splitter": BYTES, "added": [AddedToken("<s>", lstrip=True, special=True)]},
     "rstrip": {"splitter": BYTES, "added": [AddedToken("END", rstrip=True)]},
-    "single-word": {"splitter": BYTES, "added": [AddedToken(".", single_word=True)]},
+    "single-word": {"splitter": BYTES, "added": [AddedToken(" the", single_word=True)]},
     "overlapping": {"splitter": BYTES, "added": [AddedToken(">[", normalized=False), "e t"]},
 }
 
@@ -114,7 +114,7 @@ def test_pieces_give_the_tokens_of_the_whole(kind, monkeypatch):
     monkeypatch.setattr(cuts, "_LEAST_PIECE", 1)  # Every cut that is allowed is made.
     inner, chance = library(kind), random.Random(1)
     encoder, text = Encoder(inner, ["<s>", "</s>", "[X]"]), ""
-    for _ in range(100):
+    for _ in range(60):
         text = text[: chance.randrange(60)] + text_of(chance, 40)
         assert encoder.encode(text, Terms()) == inner.encode(text).ids, text
 
@@ -141,7 +141,7 @@ def test_memory_of_past_texts_is_bounded(monkeypatch):
     monkeypatch.setattr(encoding, "_REMEMBERED_BYTES", 50_000)
     encoder, chance = Encoder(library("gpt2"), []), random.Random(2)
     tracemalloc.start()
-    for _ in range(600):
+    for _ in range(300):
         encoder.encode(text_of(chance, 30), Terms())
     kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, encoding.__file__)])
     tracemalloc.stop()

@@ -37,7 +37,7 @@ def rounds(name, count):
 def damaged(document, chance):
     """With a few values, anywhere in it, dropped, repeated, moved or replaced."""
     document = copy.deepcopy(document)
-    for _ in range(chance.randint(1, 3)):
+    for _ in range(chance.choice([1, 1, 1, 2, 4])):
         places = list(_places(document))
         (holder, key), (other, other_key) = chance.choices(places, k=2)
         match chance.randrange(6):
@@ -49,7 +49,7 @@ def damaged(document, chance):
                 holder[key] = copy.deepcopy(other[other_key])
             case _:
                 alike = [each for each in ODD_VALUES if type(each) is type(holder[key])]
-                holder[key] = copy.deepcopy(chance.choice(chance.choice([alike, ODD_VALUES])))
+                holder[key] = copy.deepcopy(chance.choice(chance.choice([alike, alike, ODD_VALUES])))
     return document
 
 
