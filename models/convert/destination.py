@@ -16,7 +16,7 @@ from ..checkpoint.folder import CheckpointError, read_json
 from .messages import ConversionError
 
 RECORD = "conversion.json"  # Lists the files that we wrote, and so marks a folder as ours.
-_LITTER = {".DS_Store"}
+_LITTER = (".DS_Store", "._")  # How the names begin that macOS adds by itself.
 
 
 class Destination:
@@ -27,16 +27,16 @@ class Destination:
     def vet(self, source: Path | None = None) -> None:
         """Raise unless the folder may be written."""
         folder = self.folder
-        if source and any(path.resolve().is_relative_to(folder) for path in _parts(source)):
+        if source and any(_lies_in(path, folder) for path in _parts(source)):
             raise ConversionError(f"{folder} holds the source; choose another folder")
         if not folder.exists():
             return
         if not folder.is_dir():
             raise ConversionError(f"{folder} is a file; name a new folder")
-        if folder.is_mount() or folder == Path.cwd():
+        if folder.is_mount() or folder.samefile("."):
             raise ConversionError(f"{folder} cannot be replaced while in use; name a folder in it")
         recorded = _recorded(folder)
-        if stranger := next((n for n in _names(folder) if n not in recorded | _LITTER), None):
+        if stranger := next((n for n in _names(folder) if n not in recorded), None):
             raise ConversionError(
                 f"{folder} holds {stranger!r}, which no conversion wrote, so not even "
                 "--force replaces it; choose another folder"
@@ -107,8 +107,17 @@ def _parts(source: Path) -> list[Path]:
     return [source, *source.iterdir()] if source.is_dir() else [source]
 
 
+def _lies_in(path: Path, folder: Path) -> bool:
+    """Not by their names, since a Mac's disk takes Model and model for the same."""
+    path = path.resolve()
+    return folder.exists() and any(
+        each.exists() and each.samefile(folder) for each in (path, *path.parents)
+    )
+
+
 def _names(folder: Path) -> Iterator[str]:
-    return (str(path.relative_to(folder)) for path in folder.rglob("*"))
+    paths = (path for path in folder.rglob("*") if not path.name.startswith(_LITTER))
+    return (str(path.relative_to(folder)) for path in paths)
 
 
 def _recorded(folder: Path) -> set[str]:

@@ -1,5 +1,6 @@
 """What a conversion may replace, and what a failed one leaves."""
 
+import os
 import resource
 import shutil
 from pathlib import Path
@@ -37,6 +38,8 @@ def earlier(tmp_path):
 def test_an_earlier_conversion_is_replaced_only_when_told(tmp_path, earlier):
     assert_refused(tmp_path, ConversionError, "--force replaces it", SOURCE, earlier)
     (tmp_path / "link").symlink_to(earlier)
+    for name in (".DS_Store", "._config.json"):  # The Finder's.
+        (earlier / name).touch()
     converted(SOURCE, tmp_path / "link", replaces=True, bits=8)
     assert '"bits": 8' in (earlier / "config.json").read_text()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["link", "result"]
@@ -56,6 +59,14 @@ def test_force_destroys_neither_the_source_nor_anything_of_the_user_s(tmp_path, 
     refused("is a file", SOURCE, earlier / "config.json")
     (earlier / "notes.txt").write_text("mine")
     refused("'notes.txt', which no conversion wrote", SOURCE, earlier)
+
+
+def test_the_source_is_known_under_another_case(tmp_path, earlier, monkeypatch):
+    """A link that realpath does not see stands for a disk that ignores case."""
+    if not (other := tmp_path / "RESULT").exists():
+        other.symlink_to(earlier)
+    monkeypatch.setattr(os.path, "realpath", lambda path, **_: str(path))
+    assert_refused(tmp_path, ConversionError, "holds the source", earlier, other, replaces=True)
 
 
 @pytest.mark.parametrize(
