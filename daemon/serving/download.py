@@ -15,6 +15,7 @@ import huggingface_hub
 from huggingface_hub import constants
 
 from ...models.checkpoint.folder import SHARD_INDEX, CheckpointError, Json, read_json, shard_names
+from ...models.convert.accepted import MODELOPT_FILE
 from ...models.families import module_for
 from . import quants
 from .transfer import RemoteFile, check_room, explained, retried
@@ -30,6 +31,7 @@ _SMALL_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
     SHARD_INDEX,
+    *("LICENSE*", "NOTICE*", MODELOPT_FILE),  # For `treadle convert`.
 )
 
 

@@ -9,8 +9,8 @@ from ...models.checkpoint.folder import CheckpointError, gguf_parts
 _TYPE = re.compile(
     r"(?:^|[-._])((?:UD-)?(?:[IT]?Q[0-9]|B?FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z0-9]+)*)(?=[-.])", re.I
 )
-# Image encoders, importance matrices and draft heads, which lie beside the models.
-_NO_MODEL = re.compile(r"mmproj|^imatrix|^mtp-", re.I)
+# Image encoders, draft heads and what macOS leaves on other systems' disks lie beside the models.
+_NO_MODEL = re.compile(r"mmproj|^mtp-|^\._", re.I)
 
 
 def split_name(name: str) -> tuple[str, str | None]:
@@ -22,9 +22,11 @@ def models_among(files: Iterable[str]) -> dict[str, list[str]]:
     """Each whole model's parts, by its tag: its type, or else its first file's name."""
     present, by_type = dict.fromkeys(files), dict[str, list[list[str]]]()
     for file in present:
-        name = PurePosixPath(file).name
-        is_model = name.endswith(".gguf") and not _NO_MODEL.search(name)
-        if is_model and (parts := gguf_parts(file))[0] == file and present.keys() >= {*parts}:
+        if (
+            _is_model(file)
+            and (parts := gguf_parts(file))[0] == file
+            and present.keys() >= {*parts}
+        ):
             by_type.setdefault(_type_of(file), []).append(parts)
     return {
         kind if kind and len(models) == 1 else PurePosixPath(parts[0]).name: parts
@@ -45,6 +47,13 @@ def refusal(repository: str, files: Iterable[str], lacking: str) -> CheckpointEr
     tags = ", ".join(models_among(files))
     advice = f"; name one of its GGUF files as {repository}:TAG, with TAG among {tags}"
     return CheckpointError(f"its repository has no {lacking}{advice if tags else ''}")
+
+
+def _is_model(file: str) -> bool:
+    name = PurePosixPath(file).name
+    # Beside a type, the word only says how the model was quantized.
+    is_importance_matrix = "imatrix" in name.lower() and not _type_of(file)
+    return name.endswith(".gguf") and not _NO_MODEL.search(name) and not is_importance_matrix
 
 
 def _type_of(file: str) -> str:

@@ -15,7 +15,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 WIDE_SCALES = "wide_scales"
 SHARD_INDEX = "model.safetensors.index.json"
 _LONGEST_REASON = 900
-GGUF_LINK = "gguf-part-{}"  # In the folder that stands for a GGUF file.
+GGUF_LINK = "gguf-part-{}.gguf"  # In the folder that stands for a GGUF file.
 
 
 class CheckpointError(Exception):

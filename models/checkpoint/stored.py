@@ -12,7 +12,8 @@ from ..layers.linear import Format, expand
 
 MXFP4 = Format(mode="mxfp4", bits=4, group_size=32)
 MXFP8 = Format(mode="mxfp8", bits=8, group_size=32)
-FLOAT_FORMATS = (MXFP4, MXFP8, Format(mode="nvfp4", bits=4, group_size=16))
+NVFP4 = Format(mode="nvfp4", bits=4, group_size=16)
+FLOAT_FORMATS = (MXFP4, MXFP8, NVFP4)
 AFFINE_FORMATS = tuple(
     Format(mode="affine", bits=bits, group_size=size)
     for bits in (2, 3, 4, 5, 6, 8)

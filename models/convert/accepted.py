@@ -4,6 +4,8 @@ from ..checkpoint.folder import CheckpointError, Json, parse
 from ..drafters.kinds import is_assistant
 from ..families import module_for
 
+# Older ModelOpt exports describe their storage only in a file of their own.
+MODELOPT_FILE = "hf_quant_config.json"
 _FLOAT_METHODS = ("fp8", "fbgemm_fp8", "modelopt", "compressed-tensors")
 
 

@@ -72,12 +72,16 @@ def convert(order: Order, tell: Callable[[Event], None]) -> None:
 def _dtype_for(source: Source, wishes: Wishes) -> mx.Dtype | None:
     if wishes.dtype:
         return getattr(mx, wishes.dtype)
-    return mx.float32 if source.needs_wide_scales and wishes == Wishes() else None
+    return mx.float32 if _keeps_wide_scales(source, wishes) else None
+
+
+def _keeps_wide_scales(source: Source, wishes: Wishes) -> bool:
+    return source.needs_wide_scales and wishes == Wishes()
 
 
 def make_plan(source: Source, contents: Contents, wishes: Wishes) -> Plan:
     config = for_mlx(source.config, contents.settings, is_tied="lm_head" not in contents.matrices)
-    is_wide = source.needs_wide_scales and wishes == Wishes()
+    is_wide = _keeps_wide_scales(source, wishes)
     config = with_dtype(config, "bfloat16" if is_wide else _name_of(contents.dtype))
     config |= {WIDE_SCALES: True} if is_wide else {}
     is_wrapped = contents.settings is not None and "text_config" in config

@@ -4,16 +4,15 @@ import mlx.core as mx
 from msgspec import Struct
 
 from ..checkpoint.folder import CheckpointError, Json, parse
-from ..checkpoint.stored import MXFP4
+from ..checkpoint.stored import MXFP4, NVFP4
 from ..checkpoint.weights import Weights
 from ..layers.builder import Count
-from ..layers.linear import Format, expand
+from ..layers.linear import expand
 
 _SCALES = ("weight_scale_inv", "weight_scale", "scale")
 # Quantized activations and KV, which MLX does not have.
 _UNUSED = ("input_scale", "input_global_scale", "input_scale_ub", "k_scale", "v_scale")
 _E8M0_BIAS = 127
-_NVFP4 = Format(mode="nvfp4", bits=4, group_size=16)
 
 
 def decode(tensors: dict[str, mx.array], settings: Json) -> None:
@@ -55,9 +54,9 @@ def _values(
     is_packed = f"{module}.weight_packed" in tensors
     codes = tensors.pop(f"{module}.weight_packed" if is_packed else f"{module}.weight")
     if (factor := take("weight_scale_2")) is not None:  # ModelOpt's spelling.
-        return expand([codes.view(mx.uint32), scales], _NVFP4, mx.float32) * factor
+        return expand([codes.view(mx.uint32), scales], NVFP4, mx.float32) * factor
     if (divisor := take("weight_global_scale")) is not None:  # That of compressed-tensors.
-        return expand([codes.view(mx.uint32), scales], _NVFP4, mx.float32) / divisor
+        return expand([codes.view(mx.uint32), scales], NVFP4, mx.float32) / divisor
     if is_packed:
         return expand([codes.view(mx.uint32), scales], MXFP4, mx.float32)
     if scales.dtype == mx.uint8:

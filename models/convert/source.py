@@ -6,10 +6,9 @@ from pathlib import Path
 from ..checkpoint.deferred import Tensor, as_array
 from ..checkpoint.folder import WIDE_SCALES, Json, read_json
 from ..checkpoint.weights import read_tensors
-from .accepted import float_storage, vet, without_float_storage
+from .accepted import MODELOPT_FILE, float_storage, vet, without_float_storage
 from .float_storage import decode
 
-_MODELOPT_FILE = "hf_quant_config.json"
 _COMPANIONS = (
     "generation_config.json",
     "tokenizer*.json",
@@ -37,8 +36,7 @@ def open_source(folder: Path) -> Source:
     config = read_json(folder / "config.json")
     vet(config)
     tensors = read_tensors(folder)
-    # Older ModelOpt exports describe their storage only in a file of their own.
-    if settings := float_storage(config) or read_json(folder / _MODELOPT_FILE, required=False):
+    if settings := float_storage(config) or read_json(folder / MODELOPT_FILE, required=False):
         arrays = {name: as_array(each) for name, each in tensors.items()}
         decode(arrays, settings)
         tensors = dict[str, Tensor](arrays)

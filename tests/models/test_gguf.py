@@ -19,6 +19,7 @@ from treadle.models.checkpoint.folder import CheckpointError, read_json
 from treadle.models.checkpoint.gguf import blocks
 from treadle.models.checkpoint.gguf.view import view_of
 from treadle.models.checkpoint.gguf.vocabulary import Vocabulary
+from treadle.models.checkpoint.identity import stamp
 from treadle.models.checkpoint.outline import Outline
 from treadle.models.checkpoint.weights import Weights, read_tensors
 from treadle.models.load import build_model, load_model
@@ -161,6 +162,13 @@ def test_token_ids(name, tmp_path):
     assert (tokenizer.is_special(special), tokenizer.is_special(plain)) == (True, False)
 
 
+def test_a_demoted_start_of_a_turn_stays_special():
+    tokens = ["<unk>", "<s>", "</s>", "<start_of_turn>", "<table>"]
+    vocabulary = Vocabulary(model="llama", tokens=tokens, token_type=[2, 3, 3, 4, 4])
+    added = vocabulary.tokenizer()["added_tokens"]
+    assert [each["content"] for each in added if not each["special"]] == ["<table>"]
+
+
 def test_templates_end_tokens_and_sampling_come_from_the_file(tmp_path):
     keys = {
         "general.sampling.temp": 0.6,
@@ -195,6 +203,42 @@ def test_a_view_lasts_as_long_as_its_file(tmp_path):
     assert {*views.iterdir()} == {second, third}
 
 
+def test_other_weights_of_the_same_name_size_and_time_share_nothing(tmp_path):
+    file = shutil.copyfile(file_of("qwen2"), tmp_path / "a.gguf")
+    view, status, data = view_of(file, tmp_path / "views"), file.stat(), file.read_bytes()
+    before = stamp([view])
+    while file.stat().st_ctime_ns == status.st_ctime_ns:  # The kernel's clock is coarse.
+        file.write_bytes(data[:-64] + bytes(64))
+        os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert stamp([view]) != before  # A worker that restarts is given the old view.
+    assert view_of(file, tmp_path / "views") != view
+
+
+def test_an_embedding_in_float32_does_not_widen_the_model(tmp_path):
+    def wide(tensors):
+        values = blocks.to_floats(*tensors["token_embd.weight"])
+        return tensors | {"token_embd.weight": (values, Kind.F32)}
+
+    folder = view_of(rewrite("qwen2", tmp_path / "a.gguf", change=wide), tmp_path / "views")
+    planned = Outline(read_json(folder / "config.json"))
+    assert Weights(read_tensors(folder)).dtype == planned.dtype == mx.bfloat16
+
+
+def test_yarn_has_its_usual_magnitude_as_in_llama_cpp(tmp_path):
+    """This is DeepSeek-R1-0528-Qwen3's `attn_factor`, which is no magnitude by itself."""
+    scaling = {"type": "yarn", "factor": 4.0, "yarn_attn_factor": 0.878}
+    keys = {f"qwen2.rope.scaling.{key}": value for key, value in scaling.items()}
+    folder = view_of(rewrite("qwen2", tmp_path / "a.gguf", keys), tmp_path / "views")
+    written = read_json(folder / "config.json")["rope_scaling"]
+    assert (written["factor"], written.get("attention_factor")) == (4, None)
+
+
+def test_gemma_is_not_given_llama_s_rope_base(tmp_path):
+    file = rewrite("gemma3", tmp_path / "a.gguf", {"gemma3.rope.freq_base": None})
+    with pytest.raises(CheckpointError, match=r"lacks gemma3\.rope\.freq_base"):
+        view_of(file, tmp_path / "views")
+
+
 def test_a_split_model_needs_all_its_parts_under_their_names(tmp_path):
     first, last = (shutil.copy(each, tmp_path) for each in sorted(GGUF.glob("qwen3moe-*")))
     first, last, views = tmp_path / first, tmp_path / last, tmp_path / "views"
@@ -210,6 +254,9 @@ def test_a_split_model_needs_all_its_parts_under_their_names(tmp_path):
     ("keys", "tensors", "said"),
     [
         ({"general.architecture": "phi3"}, {}, "architecture 'phi3' is not supported"),
+        ({"general.architecture": "clip", "general.type": "mmproj"}, {}, "an encoder of images"),
+        ({"general.type": "adapter"}, {}, "a LoRA adapter"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor is not supported"),
         ({"llama.expert_count": 8}, {}, "Mixtral"),
         ({"llama.attention.causal": False}, {}, "cannot generate text"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope' is not supported"),

@@ -21,12 +21,14 @@ def test_tags_of_files_as_publishers_name_them():
         "Q4_0": "gemma-3-4b-it-q4_0.gguf",
         "FP16": "qwen2.5-0.5b-instruct-fp16.gguf",
         "MXFP4_MOE": "gpt-oss-20b-MXFP4_MOE.gguf",
+        "Q6_K": "Story-8B-Q6_K-imatrix.gguf",
         "a-Q8_0.gguf": "a-Q8_0.gguf",
         "b-Q8_0.gguf": "b-Q8_0.gguf",
         "model.gguf": "model.gguf",
     }
     parts = [f"BF16/big-BF16-0000{n}-of-00002.gguf" for n in (1, 2)]
     others = ["mmproj-F16.gguf", "imatrix_unsloth.gguf", "README.md", "x-Q2_K-00001-of-00002.gguf"]
+    others += ["Qwen_Qwen3-8B-imatrix.gguf", "._Qwen3-8B-Q4_K_M.gguf"]
     everything = [*files.values(), *parts, *others]
     assert quants.models_among(everything) == {t: [f] for t, f in files.items()} | {"BF16": parts}
     assert quants.choose(everything, "q4_k_m") == quants.choose(everything, files["Q4_K_M"])

@@ -52,15 +52,21 @@ def to_groups(rows: Array, kind: Kind) -> list[Array]:
     weights, size = GGML_QUANT_SIZES[kind]
     blocks, step = rows.reshape(-1, size), _WEIGHTS_AT_ONCE // weights
 
-    def repack(start: int) -> list[Array]:
+    def repack(some: Array) -> list[Array]:
         with np.errstate(all="ignore"):
-            codes, *rest = unpack(blocks[start : start + step])
-        return [_pack(codes, bits), *(each.ravel() for each in rest)]
+            codes, *rest = unpack(some)
+        return [each.reshape(len(some), -1) for each in (_pack(codes, bits), *rest)]
+
+    # Filled in place, since joining pieces would hold a matrix of gigabytes twice.
+    results = [np.empty((len(blocks), each.size), each.dtype) for each in repack(blocks[:1])]
+
+    def fill(start: int) -> None:
+        for result, piece in zip(results, repack(blocks[start : start + step]), strict=True):
+            result[start : start + step] = piece
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        pieces = list(threads.map(repack, range(0, len(blocks), step)))
-    columns = zip(*pieces, strict=True)
-    return [np.concatenate(column).reshape(*rows.shape[:-1], -1) for column in columns]
+        list(threads.map(fill, range(0, len(blocks), step)))
+    return [result.reshape(*rows.shape[:-1], -1) for result in results]
 
 
 def _pack(codes: Array, bits: int) -> Array:

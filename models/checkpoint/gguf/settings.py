@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Annotated, TypeVar
 
 import numpy as np
+from gguf.constants import GGMLQuantizationType as Kind
 from msgspec import Meta, Struct, field
 
 from ..folder import CheckpointError, Json, parse
@@ -17,6 +18,11 @@ _Amount = Annotated[int, Meta(ge=0, le=2**24)]
 _Real = Annotated[float, Meta(ge=0, le=1e30)]
 _LARGEST_HEAD = 4096
 _GEMMA3_27B_LAYERS = 62
+_NO_MODELS = {
+    "adapter": "a LoRA adapter",
+    "imatrix": "an importance matrix",
+    **dict.fromkeys(("mmproj", "clip-vision"), "an encoder of images or sound"),
+}
 
 
 class _Keys(Struct, kw_only=True):
@@ -46,12 +52,12 @@ class _Keys(Struct, kw_only=True):
     recurrent: list[bool] = field(default_factory=list[bool], name="attention.recurrent_layers")
     rope_size: _Amount = field(default=0, name="rope.dimension_count")
     theta: Annotated[float, Meta(gt=1, le=1e30)] = field(default=1e4, name="rope.freq_base")
+    rope_magnitude: _Real = field(default=1, name="rope.scaling.attn_factor")
     sliding_theta: _Real = field(default=1e4, name="rope.freq_base_swa")
     scaling: str = field(default="linear", name="rope.scaling.type")
     factor: _Real = field(default=0, name="rope.scaling.factor")
     older_factor: _Real = field(default=0, name="rope.scale_linear")
     original_length: _Amount = field(default=0, name="rope.scaling.original_context_length")
-    yarn_magnitude: _Real | None = field(default=None, name="rope.scaling.yarn_attn_factor")
     beta_fast: _Real = field(default=32, name="rope.scaling.yarn_beta_fast")
     beta_slow: _Real = field(default=1, name="rope.scaling.yarn_beta_slow")
     taps: _Count = field(default=1, name="ssm.conv_kernel")
@@ -98,11 +104,20 @@ def check_architecture(name: object) -> str:
     return name
 
 
+def is_all_float32(header: Header) -> bool:
+    """Only such a file runs in float32 on a GPU. Every file has some tensors of that type."""
+    return all(entry.kind == Kind.F32 for entry in header.entries.values())
+
+
 def read_settings(header: Header) -> Json:
     """All of config.json that describes the architecture."""
+    if (content := str(header.metadata.get("general.type"))) in _NO_MODELS:
+        raise CheckpointError(f"it is {_NO_MODELS[content]}; name the language model's own file")
     name = check_architecture(header.metadata.get("general.architecture"))
     own = {key.removeprefix(f"{name}."): value for key, value in header.metadata.items()}
     keys = parse(own, _Keys, f"its {name} metadata")
+    if name.startswith("gemma") and "rope.freq_base" not in own:  # The default would be wrong.
+        raise CheckpointError(f"it lacks {name}.rope.freq_base; use a file made by llama.cpp")
     if not keys.causal:
         raise CheckpointError("its attention is not causal, so it cannot generate text")
     if "token_embd.weight" not in header.entries:
@@ -132,7 +147,10 @@ def read_settings(header: Header) -> Json:
 
 
 def _scaling(keys: _Keys) -> Json | None:
+    """Like llama.cpp, this ignores `yarn_attn_factor`: converters write two things under it."""
     factor = keys.factor or keys.older_factor
+    if keys.rope_magnitude != 1:
+        raise CheckpointError("RoPE with rope.scaling.attn_factor is not supported")
     if keys.scaling not in ("none", "linear", "yarn"):
         raise CheckpointError(f"RoPE scaling of type {keys.scaling!r} is not supported")
     if keys.scaling == "none" or factor in (0, 1):
@@ -141,8 +159,6 @@ def _scaling(keys: _Keys) -> Json | None:
     if keys.scaling == "yarn":
         scaling["original_max_position_embeddings"] = keys.original_length or keys.context_length
         scaling |= {"beta_fast": keys.beta_fast, "beta_slow": keys.beta_slow}
-        if keys.yarn_magnitude is not None:
-            scaling["attention_factor"] = keys.yarn_magnitude
     return scaling
 
 

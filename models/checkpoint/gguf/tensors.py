@@ -13,25 +13,25 @@ from ..deferred import Deferred
 from .blocks import GROUP, Array, to_floats, to_groups
 from .header import read_header
 from .names import Source, read_sources
-from .settings import read_settings
+from .settings import is_all_float32, read_settings
 
 
 def read_gguf_tensors(files: Sequence[Path]) -> dict[str, Deferred]:
     """A quantized matrix is a `weight`, `scales` and perhaps `biases`, as MLX saves one."""
     header = read_header(files)
     sources = read_sources(header, read_settings(header))
-    return {name: tensor for source in sources for name, tensor in _tensors_of(source)}
+    dtype = mx.float32 if is_all_float32(header) else mx.bfloat16
+    return {name: tensor for source in sources for name, tensor in _tensors_of(source, dtype)}
 
 
-def _tensors_of(source: Source) -> Iterator[tuple[str, Deferred]]:
+def _tensors_of(source: Source, floats: mx.Dtype) -> Iterator[tuple[str, Deferred]]:
     if not (form := source.form):
-        dtype = mx.float32 if source.entry.kind == Kind.F32 else mx.bfloat16
-        yield source.name, Deferred(source.shape, dtype, partial(_read_floats, source))
+        yield source.name, Deferred(source.shape, floats, partial(_read_floats, source))
         return
     module, (*rows, inputs) = source.name.removesuffix(".weight"), source.shape
     parts = {"weight": (inputs * form["bits"] // 32, mx.uint32)}
     if form["mode"] == "affine":
-        parts |= dict.fromkeys(("scales", "biases"), (inputs // GROUP, mx.bfloat16))
+        parts |= dict.fromkeys(("scales", "biases"), (inputs // GROUP, floats))
     else:
         parts["scales"] = inputs // GROUP, mx.uint8
     waiting: dict[str, Array] = {}  # The parts are made together, and each is handed out once.

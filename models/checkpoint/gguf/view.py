@@ -15,16 +15,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-from gguf.constants import GGMLQuantizationType as Kind
 
 from ..folder import GGUF_LINK, CheckpointError, Json, gguf_parts, parse
 from .blocks import GROUP, is_widened
 from .header import Header, read_header
 from .names import read_sources
-from .settings import read_settings
+from .settings import is_all_float32, read_settings
 from .vocabulary import Vocabulary
 
-_VERSION = 1  # Raise it whenever a file's view would come out differently.
+_VERSION = 2  # Raise it whenever a file's view would come out differently.
 _VIEWS_OF_A_FILE = 2  # A daemon may still be serving from the one before.
 _ABANDONED_SECONDS = 3600
 _SAMPLING = {
@@ -46,7 +45,7 @@ def view_of(file: Path, views: Path) -> Path:
     files = [file.with_name(name) for name in gguf_parts(file.name)]
     try:
         targets = [each.resolve() for each in files]
-        states = [(str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in targets]
+        states = list(map(_state_of, targets))
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"cannot read all of {file.name}: {error}") from None
     folder = views / f"{_digest(states[0][0])}-{_digest((_VERSION, states))}"
@@ -69,7 +68,7 @@ def read_config(header: Header) -> Json:
     matrices = [source for source in read_sources(header, config) if source.is_matrix]
     formats = {each.name.removesuffix(".weight"): each.form or False for each in matrices}
     kinds = {each.entry.name: each.entry.kind for each in matrices}.values()
-    config["dtype"] = "float32" if {*kinds} == {Kind.F32} else "bfloat16"
+    config["dtype"] = "float32" if is_all_float32(header) else "bfloat16"
     config["gguf"] = {"widened": dict(Counter(kind.name for kind in kinds if is_widened(kind)))}
     if any(formats.values()):
         config["quantization"] = {"mode": "affine", "bits": 8, "group_size": GROUP} | formats
@@ -89,6 +88,12 @@ def prune_views(views: Path) -> None:
                 is_stale = is_gone or seen[file] > _VIEWS_OF_A_FILE
             if is_stale:  # Out of sight first, since half a view would pass for a whole one.
                 shutil.rmtree(folder.rename(views / f".{folder.name}"))
+
+
+def _state_of(file: Path) -> tuple[str, int, int, int]:
+    """A copy can keep a file's size and its modification time, but not its change time."""
+    status = file.stat()
+    return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _texts(header: Header) -> dict[str, bytes]:

@@ -49,8 +49,9 @@ _ENDINGS = (
     *("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
     *("<eos>", "<end_of_turn>", "<turn|>", "<|return|>", "<|call|>"),
 )
-# Special to their makers. The converter demotes them, and then a user's text could spell them.
-_GEMMA4_MARKUP = (
+# Special to their makers. Converters may demote them, and then a user's text could spell them.
+_MARKUP = (
+    *("<|im_start|>", "<start_of_turn>", "<|start_header_id|>", "<|end_header_id|>"),
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"),
     *("<|tool_response>", "<tool_response|>", '<|"|>'),
 )
@@ -183,8 +184,7 @@ class Vocabulary(Struct, kw_only=True, dict=True):
         return [(left, right) for *_, left, right in ranked]
 
     def _added_tokens(self) -> list[Json]:
-        markup = _GEMMA4_MARKUP if self.model == "gemma4" else ()
-        special = {*self.end_tokens(), *(self.ids[text] for text in markup if text in self.ids)}
+        special = {*self.end_tokens(), *(self.ids[text] for text in _MARKUP if text in self.ids)}
         controls = TokenType.CONTROL, TokenType.UNKNOWN
         special.update(n for n, kind in enumerate(self.token_type) if kind in controls)
         plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
