@@ -49,7 +49,9 @@ def damaged(document, chance):
                 holder[key] = copy.deepcopy(other[other_key])
             case _:
                 alike = [each for each in ODD_VALUES if type(each) is type(holder[key])]
-                holder[key] = copy.deepcopy(chance.choice(chance.choice([alike, alike, ODD_VALUES])))
+                holder[key] = copy.deepcopy(
+                    chance.choice(chance.choice([alike, alike, ODD_VALUES]))
+                )
     return document
 
 
