@@ -11,6 +11,8 @@ import mlx.core as mx
 import tokenizers
 
 from treadle.models.checkpoint.outline import Outline
+from treadle.models.drafters.assistant import Assistant
+from treadle.models.drafters.mtp import MtpHead
 from treadle.models.load import build_model
 
 _TENSORS_A_FILE = 16
@@ -99,6 +101,11 @@ SHAPES = {
     "qwen3-8b": _qwen3(36, 4096, 12288, 32, tied=False),
 }
 SHAPES |= {f"{shape}-4bit": SHAPES[shape] | _FOUR_BITS for shape in ("tiny", "qwen3-8b")}
+_SHRUNK = {"vocab_size": 1024, "hidden_size": 128, "num_experts": 8, "moe_intermediate_size": 64}
+_SHRUNK |= {"num_attention_heads": 8, "num_hidden_layers": 4, "intermediate_size": 128}
+_THREE_WINDOWS = {"layer_types": ["sliding_attention"] * 3 + ["full_attention"]}
+SHAPES["tiny-gemma4"] = _GEMMA4 | _SHRUNK | _THREE_WINDOWS
+SHAPES["tiny-qwen3.6"] = _QWEN3_6 | _SHRUNK | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 
 
 def vocabulary_of(shape: str) -> int:
@@ -120,13 +127,39 @@ def write_checkpoint(shape: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     config, vocabulary = SHAPES[shape], vocabulary_of(shape)
     mx.random.seed(0)
-    tensors_of = {"qwen3": _dense, "deepseek_v4": _as_we_read}.get(config["model_type"], _converted)
+    tensors_of = _dense if config["model_type"] == "qwen3" else _as_we_read
     tensors = (_converted if "quantization" in config else tensors_of)(config)
     for number in range(math.ceil(len(tensors) / _TENSORS_A_FILE)):
         shard = {name: tensors.pop(name) for name in list(tensors)[:_TENSORS_A_FILE]}
         mx.save_safetensors(str(folder / f"model-{number:05}.safetensors"), shard)
     words = tokenizers.models.WordLevel({f"w{n}": n for n in range(vocabulary)}, unk_token="w0")
     tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def write_drafter(shape: str, folder: Path) -> None:
+    """For Qwen an MTP head, quantized as its model is. For Gemma an assistant in bfloat16.
+
+    That has four layers, up to 1,024 wide, and scores the whole vocabulary.
+    """
+    if (folder / "config.json").exists():
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    mx.random.seed(1)
+    target = SHAPES[shape]
+    text, kind, config = target.get("text_config", target), MtpHead, {"model_type": "qwen3_5_mtp"}
+    recorder = _Recorder(target)
+    if text["model_type"] == "gemma4_text":
+        width = min(1024, text["hidden_size"])
+        own = {"hidden_size": width, "intermediate_size": 8 * width, "enable_moe_block": False}
+        config = {
+            "model_type": "gemma4_assistant",
+            "backbone_hidden_size": text["hidden_size"],
+            "text_config": text | own | _THREE_WINDOWS | {"num_hidden_layers": 4},
+        }
+        kind, recorder = Assistant, _Recorder(config)
+    kind(build_model(target, Outline(target)), config, recorder)
+    mx.save_safetensors(str(folder / "model.safetensors"), recorder.tensors)
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -188,7 +221,9 @@ class _Recorder(Outline):
                 ]
             else:
                 arrays = mx.quantize(_random(shape), **form)
-            self.tensors |= {f"{name}.weight": arrays[0], f"{name}.scales": arrays[1]}
+            self.tensors.pop(name, None)  # The outline's stand-in for affine scales.
+            parts = (f"{name}.{part}" for part in ("weight", "scales", "biases"))
+            self.tensors |= zip(parts, arrays, strict=False)
         return arrays, form
 
 

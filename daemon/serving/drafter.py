@@ -8,7 +8,7 @@ from ...models.checkpoint.folder import CheckpointError, read_json, weight_files
 from ...models.drafters.kinds import LOOKUP, OFF, is_assistant_of, ships_head, vet_drafter
 from ..progress import show_progress
 from . import hub
-from .download import STORAGE_PREFIX, pull, storage
+from .download import pull
 
 AUTO = "auto"
 
@@ -51,9 +51,8 @@ def _assistants(name: str, folder: Path) -> Iterator[Path]:
         return not stem.startswith(repository.lower().rpartition("/")[2].partition("-assistant")[0])
 
     beside = folder.with_name(f"{folder.name}-assistant")
-    stored = storage("").parent.glob(f"{STORAGE_PREFIX}*assistant*")
-    repositories = [each.name.removeprefix(STORAGE_PREFIX).replace("--", "/") for each in stored]
-    cached = sorted(repositories, key=lambda each: (is_foreign(each), -len(each), each))
+    named = (each for each in hub.repositories() if "assistant" in each.lower())
+    cached = sorted(named, key=lambda each: (is_foreign(each), -len(each), each))
     for each in (beside, *map(hub.snapshot, cached)):
         with suppress(CheckpointError):
             if each and is_assistant_of(read_json(each / "config.json"), target) and _whole(each):

@@ -76,7 +76,7 @@ def locate(name: str) -> Path:
 
 def snapshot(repository: str) -> Path | None:
     """The cache's folder, if it has config.json. A name that it does not list reaches no path."""
-    return main_snapshot(repository) if repository in _repositories() else None
+    return main_snapshot(repository) if repository in repositories() else None
 
 
 def cached(name: str) -> Path | None:
@@ -103,7 +103,7 @@ def cached_path(name: str) -> Path | None:
 
 
 def cached_models() -> list[str]:
-    names = set(_repositories())
+    names = set(repositories())
     for repository in tuple(names):
         for files in _gguf_files(repository).values():
             names.update(f"{repository}:{tag}" for tag in quants.models_among(files))
@@ -130,7 +130,7 @@ def remove(name: str) -> int:
     """Delete a repository from the cache, or one of its GGUF models. Returns the bytes freed."""
     repository, tag = quants.split_name(name)
     files = [file for copy in _copies(name) for file in copy]
-    if repository not in _repositories() or (tag is not None and not files):
+    if repository not in repositories() or (tag is not None and not files):
         raise CheckpointError(
             "it is not in the Hugging Face cache, and your own folders and files are never deleted"
         )
@@ -217,7 +217,7 @@ def _gguf_files(repository: str) -> dict[Path, list[str]]:
 def _copies(name: str) -> Iterator[list[Path]]:
     """The parts of a GGUF model in each snapshot that has them all, the latest pulled first."""
     repository, tag = quants.split_name(name)
-    if tag is not None and repository in _repositories():
+    if tag is not None and repository in repositories():
         copies = [
             [folder / part for part in parts]
             for folder, files in _gguf_files(repository).items()
@@ -238,6 +238,6 @@ def _offered(folder: Path) -> list[str]:
     return []
 
 
-def _repositories() -> list[str]:
+def repositories() -> list[str]:
     folders = Path(constants.HF_HUB_CACHE).glob(f"{STORAGE_PREFIX}*")
     return [folder.name.removeprefix(STORAGE_PREFIX).replace("--", "/") for folder in folders]

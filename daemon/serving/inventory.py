@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from ...models.checkpoint.folder import CheckpointError
+from ...models.drafters.kinds import vet_drafter
 from ..errors import UserError
 from ..settings import Settings
 from . import hub
@@ -39,7 +40,7 @@ def pull_model(name: str) -> Iterator[dict[str, Any]]:
     try:
         if name.startswith(("/", ".", "~")):
             raise CheckpointError("a folder or a file needs no download; use `treadle models load`")
-        for step in pull(name):
+        for step in pull(name, vet_drafter):
             yield dict(step)
         folder = hub.snapshot(name) or hub.cached_path(name)
     except CheckpointError as error:

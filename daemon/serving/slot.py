@@ -19,7 +19,7 @@ from ..paths import find_paths
 from ..settings import ModelSettings, Settings
 from ..sizes import format_size
 from . import drafter, hub
-from .budget import Tenant
+from .budget import Tenant, admit
 from .changes import Changes
 from .inspection import Needs, inspect
 from .model import LoadedModel
@@ -112,8 +112,12 @@ class Slot:
 
         for draft in await _in_time(lambda: drafter.candidates(setting, self.name, folder)):
             try:
-                return Checkpoint(folder, profile, await needs_with(draft), str(draft))
-            except CheckpointError as error:
+                needs = await needs_with(draft)
+                budget = self._settings.memory_budget or needs.memory_bytes
+                if not drafter.is_named(setting):  # It must not crowd out its own model.
+                    admit(self.name, needs, self.settings.kv_cache, budget, [])
+                return Checkpoint(folder, profile, needs, str(draft))
+            except (CheckpointError, RequestError) as error:
                 if drafter.is_named(setting):
                     raise
                 _log.warning("drafter passed over", model=self.name, reason=str(error))

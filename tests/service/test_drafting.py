@@ -7,8 +7,9 @@ import pytest
 import trio
 
 from support.checkpoints import change_json, copy_checkpoint, reference_of, rewrite_tensors
-from support.daemons import environment, eventually, logged, serving, short_home, treadle
+from support.daemons import eventually, logged, serving, treadle
 from support.drafters import drafter_folder
+from support.hub import mock_hub
 from treadle.daemon.serving import drafter
 from treadle.daemon.serving.changes import Changes
 from treadle.daemon.serving.slot import Slot
@@ -59,13 +60,14 @@ def test_a_shipped_head_drafts_from_8_bit_pages_that_were_on_disk(tmp_path):
     assert after["accepted_tokens"] == before["accepted_tokens"] > 0
 
 
-def test_auto_counts_an_assistants_weights_and_passes_over_a_bad_one(tmp_path):
+def test_auto_counts_an_assistants_weights_and_passes_over_one_that_cannot_serve(tmp_path):
     model = copy_checkpoint("gemma4-experts", tmp_path / "gemma")
     assistant = shutil.copytree(drafter_folder("assistant"), tmp_path / "gemma-assistant")
     found = examine(model)
+    tight = examine(model, kv_cache=2**20, memory_budget=2**20 + found.needs.weight_bytes - 1)
     rewrite_tensors(assistant, lambda tensors: tensors | {"stray": mx.zeros(1)})
     without = examine(model)
-    assert (found.draft, without.draft) == (str(assistant), "ngram")
+    assert (found.draft, tight.draft, without.draft) == (str(assistant), "ngram", "ngram")
     tensors = mx.load(str(drafter_folder("assistant") / "model.safetensors"))
     added = found.needs.weight_bytes - without.needs.weight_bytes
     assert added == sum(each.nbytes for each in tensors.values())
@@ -86,12 +88,13 @@ def test_auto_prefers_the_downloaded_assistant_of_the_models_own_name(tmp_path, 
         drafter.candidates("maker/absent", "x", model)
 
 
-def test_a_named_drafter_that_does_not_fit_is_refused(tmp_path):
+def test_a_named_drafter_is_downloaded_and_refused_if_it_does_not_fit(tmp_path, env):
     model = copy_checkpoint("gemma4-experts", tmp_path / "gemma")
     assistant = shutil.copytree(drafter_folder("assistant"), tmp_path / "other")
+    shutil.copy(model / "tokenizer.json", assistant)
     change_json(assistant / "config.json", backbone_hidden_size=96)
-    with short_home() as home:
-        done = treadle(
-            environment(home), "serve", model, "--draft", assistant, "--port", 0, status=1
-        )
+    with mock_hub({"acme/one": assistant, "acme/two": assistant}) as hub:
+        env |= hub.env
+        done = treadle(env, "serve", model, "--draft", "acme/one", "--port", 0, status=1)
+        assert "100% of" in treadle(env, "models", "pull", "acme/two").stderr
     assert "backbone_hidden_size is 96, and the model's is 64" in done.stderr
