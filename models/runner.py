@@ -28,6 +28,10 @@ class Runner:
         self._is_resizing = False
 
     @property
+    def pools(self) -> Pools:
+        return self._forward.pools
+
+    @property
     def overlaps(self) -> bool:
         return self._forward.overlaps
 

@@ -9,6 +9,7 @@ A step with drafts is waited for, since where each sequence goes on from depends
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from ..models.plan import Masks, Outcome, Plan
@@ -60,7 +61,7 @@ class Engine:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.scheduler = scheduler
-        self._runner, self._clock = runner, clock
+        self.runner, self._clock = runner, clock
         self._under_way: tuple[Batch, RunningStep] | None = None
         self._began = 0.0  # When the device could start on the step under way.
         self._unsettled: list[Batch] = []
@@ -80,12 +81,25 @@ class Engine:
             reason = f"the device ran out of memory ({error}); lower kv_cache, or send less"
         # Only here has the traceback let go of the failed step's arrays.
         batches, self._unsettled, self._under_way = self._unsettled, [], None
-        return outputs + self.scheduler.abandon(batches, reason, keeps_pages=self._runner.recover())
+        return outputs + self.scheduler.abandon(batches, reason, keeps_pages=self.runner.recover())
+
+    def between_steps(self, work: Callable[[], None]) -> bool:
+        """Do other work on the pools. False if it runs out of memory, which ends no request."""
+        with suppress(_OutOfMemoryError):
+            _on_device(work)
+            return True
+        batches, self._unsettled, self._under_way = self._unsettled, [], None
+        self.scheduler.start_again(batches, keeps_pages=self.runner.recover())
+        return False
 
     def give_back_memory(self) -> None:
         """Shrink the pools to the pages that are cached. The engine must be idle."""
         self.scheduler.cache.trim()
-        self._runner.launch(Plan([], self.scheduler.cache.take_resizes()))
+        self.apply_resizes()
+
+    def apply_resizes(self) -> None:
+        """Bring the pools up to the index, for a caller that is about to use page numbers."""
+        self.runner.launch(Plan([], self.scheduler.cache.take_resizes()))
 
     def _finish_step(self) -> list[Output]:
         current = self._under_way
@@ -98,7 +112,7 @@ class Engine:
             return []
         batch, step = current
         # A prefill is long, and whatever arrives or hangs up meanwhile should shape the next step.
-        overlap = self._runner.overlaps and batch.plan.is_plain
+        overlap = self.runner.overlaps and batch.plan.is_plain
         launched_at = self._clock()
         self._under_way = self._launch() if overlap else None
         waited_from = self._clock()
@@ -116,12 +130,10 @@ class Engine:
     def _give_masks(self, launched: tuple[Batch, RunningStep] | None) -> None:
         if launched and launched[0].plan.needs_masks:
             batch, step = launched
-            _on_device(
-                self._runner.draw, step, self.scheduler.masks(batch, _on_device(step.drafts))
-            )
+            _on_device(self.runner.draw, step, self.scheduler.masks(batch, _on_device(step.drafts)))
 
     def _launch(self) -> tuple[Batch, RunningStep] | None:
         if not (batch := self.scheduler.plan()):
             return None
         self._unsettled.append(batch)
-        return batch, _on_device(self._runner.launch, batch.plan)
+        return batch, _on_device(self.runner.launch, batch.plan)

@@ -21,6 +21,7 @@ from .policy import Scheduler
 # After this a request starts computing, and skips ahead when a slow disk delivers after all.
 _LONGEST_WAIT_SECONDS = 10.0
 _CLEARING_SECONDS = 2.0
+_STANDING_BACK_SECONDS = 60.0
 
 
 class Gate:
@@ -51,6 +52,9 @@ class Gate:
     def advance(self, step_seconds: float, *, is_streaming: bool) -> None:
         """Work between two steps, in proportion to the last."""
 
+    def stand_back(self) -> None:
+        """That work has run out of memory. Requests are to do without the disk for a while."""
+
     def take_notices(self) -> list[Notice]:
         return []
 
@@ -72,9 +76,9 @@ class _Arrival:
 
 
 class DiskGate(Gate):
-    def __init__(self, scheduler: Scheduler, identity: str, store: Store, storage: Storage) -> None:
+    def __init__(self, scheduler: Scheduler, store: Store, storage: Storage) -> None:
         super().__init__(scheduler)
-        self.totals, self._identity, self._store = store.totals, identity, store
+        self.totals, self._store = store.totals, store
         self._restorer = Restorer(scheduler.cache, store, storage)
         self._saver = Saver(scheduler.cache, store, storage)
         self._trails: OrderedDict[int, Trail] = OrderedDict()  # The next to be looked at is first.
@@ -98,7 +102,7 @@ class DiskGate(Gate):
 
     def add(self, request: Submit) -> None:
         self._store.collect()
-        root = root_digest(self._identity, request.cache_salt)
+        root = root_digest(self._scheduler.identity, request.cache_salt)
         chain = TokenChain(root, request.prompt + request.generated)
         self._trails[request.id] = Trail(chain)
         self._unheard.add(request.id)
@@ -133,6 +137,12 @@ class DiskGate(Gate):
         self._save()  # First, since restoring evicts.
         self._restore_for_new_leases()
         self._restorer.advance(step_seconds, may_wait=not is_streaming)
+        self._admit()
+
+    def stand_back(self) -> None:
+        self._saver.abandon()
+        self._restorer.abandon(pause=_STANDING_BACK_SECONDS)
+        self._store.log("warning", "disk cache lacks memory", seconds=_STANDING_BACK_SECONDS)
         self._admit()
 
     def take_notices(self) -> list[Notice]:

@@ -65,7 +65,7 @@ class Scheduler:
         drafting: Drafting | None = None,
     ) -> None:
         self.cache = cache
-        self._identity, self._limits, self._clock = model_identity, limits, clock
+        self.identity, self._limits, self._clock = model_identity, limits, clock
         self._grammars, self._drafting = grammars, drafting
         self._pacer = Pacer()
         self._admission = Admission(cache, limits.running, clock, self._note_release)
@@ -100,7 +100,7 @@ class Scheduler:
         )
 
     def add(self, request: Submit) -> None:
-        root = root_digest(self._identity, request.cache_salt)
+        root = root_digest(self.identity, request.cache_salt)
         sequence = Sequence(request, next(self._arrivals), root, self._clock())
         if request.grammar is None:
             self._enqueue(sequence)
@@ -192,13 +192,17 @@ class Scheduler:
         sizes = {each: len(p.tokens) * p.end for (each, lease), p in pairs if each.lease is lease}
         culprit = max(sizes, key=lambda each: (sizes[each], each.rank), default=None)
         outputs = [self._fail(culprit, "out_of_memory", reason)] if culprit else []
+        self.start_again(batches, keeps_pages=keeps_pages)
+        return outputs
+
+    def start_again(self, batches: list[Batch], *, keeps_pages: bool) -> None:
+        """These steps will never settle."""
         touched = {each for batch in batches for each, lease in batch.owners if each.lease is lease}
         for sequence in [each for each in self._running if each in touched or not keeps_pages]:
             self._admission.preempt(sequence)
         if not keeps_pages:
             self.cache.pages.forget_cold()
             self.cache.trim()
-        return outputs
 
     def _drop_poisoned(self, sequence: Sequence, piece: Piece) -> list[Output]:
         """Nothing of the piece is committed, so no page that it wrote is ever found again."""

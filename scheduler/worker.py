@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NoReturn
@@ -91,7 +92,9 @@ class _Worker:
             self._obey(self.wait_for_command())
         while not self._link.commands.empty():
             self._obey(self._link.commands.get())
-        self._gate.advance(self._step_seconds, is_streaming=self._is_streaming)
+        copying = partial(self._gate.advance, self._step_seconds, is_streaming=self._is_streaming)
+        if not self._engine.between_steps(copying):
+            self._gate.stand_back()
         began = time.monotonic()
         outputs = self._engine.advance()
         self._step_seconds, self._is_streaming = time.monotonic() - began, bool(outputs)

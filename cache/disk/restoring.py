@@ -51,6 +51,7 @@ class Restorer:
         self._reads: dict[PageFile, _Read] = {}
         # Restored for sequences that have not run yet. Further restores must not evict it.
         self._promised: dict[Restore, int] = {}
+        self._resumes_at = 0.0
 
     @property
     def can_go_on(self) -> bool:
@@ -61,7 +62,7 @@ class Restorer:
         restore = Restore(chain, limit, time.monotonic())
         self._plan(restore)
         self._store.mark_used(restore.pages)
-        return restore if restore.missing else None
+        return restore if restore.missing and restore.began_at >= self._resumes_at else None
 
     def start(self, restore: Restore, *, is_running: bool = False) -> bool:
         """False if there is no room. A sequence that is running has been given its room."""
@@ -83,7 +84,9 @@ class Restorer:
         if restore in self._active:
             self._active.remove(restore)
 
-    def abandon(self) -> None:
+    def abandon(self, pause: float = 0.0) -> None:
+        """End every restore, and find nothing for `pause` seconds."""
+        self._resumes_at = time.monotonic() + pause
         for restore in self._active:
             restore.is_done = True
         self._active.clear()
@@ -92,6 +95,8 @@ class Restorer:
     def advance(self, seconds: float, *, may_wait: bool) -> None:
         """Install what has been read: a file at least, and more for about this long."""
         deadline = time.monotonic() + seconds
+        if self._reads:  # Should the pools fail to grow for them, no step must get the blame.
+            self._storage.apply_resizes()
         while self._reads:
             patience = max(0.0, deadline - time.monotonic()) if may_wait else 0.0
             wait([read.future for read in self._reads.values()], patience, FIRST_COMPLETED)
@@ -174,9 +179,12 @@ class Restorer:
         if not self._cache.make_room([len(names) * (each is shelf) for each in pages.shelves]):
             return False
         numbers = [pages.take(shelf) for _ in names]
-        self._storage.copy_in(group, numbers, contents)
-        for number, name in zip(numbers, names, strict=True):
-            pages.release(shelf, pages.publish(shelf, number, name))
+        try:
+            self._storage.copy_in(group, numbers, contents)
+            numbers = [pages.publish(shelf, *each) for each in zip(numbers, names, strict=True)]
+        finally:
+            for number in numbers:
+                pages.release(shelf, number)
         return True
 
     def _hold(self, wanted: list[Page]) -> list[Page]:

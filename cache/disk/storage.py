@@ -7,7 +7,9 @@ from .format import PageBytes
 
 
 class Storage(Protocol):
-    """Each call first carries out the cache's pending resizes, and waits for the step under way."""
+    """A copy first applies the cache's pending resizes, and waits for the step under way."""
+
+    def apply_resizes(self) -> None: ...
 
     def copy_out(self, group: int, pages: Sequence[int]) -> PageBytes: ...
 

@@ -68,7 +68,7 @@ def test_bfloat16_pages_come_back_beside_a_running_stream_as_a_gpu_copies_them(t
 
     def rig_of():
         engine = engine_for(folder, "fused" if ON_GPU else "plain")
-        engine._runner._forward._pools.is_on_cpu = False
+        engine.runner.pools.is_on_cpu = False
         assert engine.scheduler.cache.layout.groups[0].state.dtype == "bfloat16"
         return real_rig(tmp_path, engine)
 
@@ -95,6 +95,23 @@ def test_recurrent_state_and_keys_come_back_at_one_position(tmp_path, length):
     (cold,) = run(engine_of("qwen3_next"), Submit(id=0, prompt=chat, max_tokens=3, top_logprobs=0))
     assert restored[0].cached_tokens == 16
     np.testing.assert_allclose(scores_of(restored), scores_of(cold), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("failing", ["resize", "copy_in"])
+def test_a_restore_that_runs_out_of_memory_ends_no_request(tmp_path, monkeypatch, failing):
+    def fail(*_):
+        monkeypatch.undo()
+        raise RuntimeError("[metal::malloc] Resource limit (499000) exceeded.")
+
+    first = real_rig(tmp_path, engine_of("qwen3"))
+    expected = [tokens_of(first.ask(text(300))), tokens_of(first.ask([9], 8))]
+    first.flush()
+    second = real_rig(tmp_path, engine_of("qwen3"))
+    stream = second.submit([9], 8)
+    second.turn()
+    monkeypatch.setattr(Pools, failing, fail)
+    assert [tokens_of(second.ask(text(300))), tokens_of(second.finish(stream))] == expected
+    assert [notice.event for notice in second.notices] == ["disk cache lacks memory"]
 
 
 def test_another_back_end_does_not_hit(tmp_path):

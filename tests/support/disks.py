@@ -47,8 +47,11 @@ class SimulatedStorage:
             (ticket,) = set(row.tolist())
             pool[page] = copy.copy(self._tickets[ticket])
 
-    def _pool(self, group):
+    def apply_resizes(self):
         self._device.launch(Plan([], self._cache.take_resizes()))
+
+    def _pool(self, group):
+        self.apply_resizes()
         return self._device.pools[group]
 
 
@@ -107,7 +110,7 @@ def simulated_rig(root, layout="full", *, most_bytes=2**30, free_floor=0, **opti
         )
         store.open()
         storage = SimulatedStorage(device, cache, _tickets)
-        return DiskGate(engine.scheduler, "simulated", store, storage)
+        return DiskGate(engine.scheduler, store, storage)
 
     return Rig(engine, gate_for)
 
