@@ -9,7 +9,7 @@
 `useless` compares adaptive depth with no drafting where next to no draft is right.
 
 A rate counts the tokens that arrive while every stream is decoding. It is the median of the runs
-after one that warms up.
+after one that warms up. Equal replies have equal digests.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import random
 import statistics
 import tempfile
 from collections.abc import Callable
+from hashlib import sha256
 from pathlib import Path
 
 from clients import Server, Stream, treadle
@@ -62,7 +63,8 @@ def measure(server: Server, path: str, bodies_of: Callable[[int], list[dict]], r
             raise RuntimeError("the streams never all decoded at once")
         counts = ("completion_tokens", "drafted_tokens", "accepted_tokens")
         found.append({"tokens_per_second": rate} | {n: after[n] - before[n] for n in counts})
-    return {key: statistics.median(each[key] for each in found[1:]) for key in found[0]}
+    medians = {key: statistics.median(each[key] for each in found[1:]) for key in found[0]}
+    return medians | {"reply_digest": sha256(streams[0].text.encode()).hexdigest()[:8]}
 
 
 def report(**figures: object) -> None:
