@@ -5,7 +5,6 @@ no program can set, and by samples of its bytes, for file systems that keep no s
 """
 
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -15,9 +14,9 @@ from pathlib import Path
 
 from ...cache import layout as layout_module
 from ...cache.layout import Layout
+from .folder import GGUF_LINK
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
-_SHARD = re.compile(r"-\d+-of-\d+(?=\.gguf$)")
 
 
 def identity(checkpoints: Sequence[Path], layout: Layout) -> str:
@@ -26,7 +25,7 @@ def identity(checkpoints: Sequence[Path], layout: Layout) -> str:
 
 
 def stamp(checkpoints: Sequence[Path]) -> str:
-    """Changes with the files of these folders or GGUF files. One that is missing counts as such."""
+    """Changes with the files of these folders. One that is missing counts as such."""
     digest = sha256()
     for path in (path for checkpoint in checkpoints for path in _files_of(checkpoint)):
         with suppress(OSError), path.open("rb", buffering=0) as file:
@@ -39,11 +38,7 @@ def stamp(checkpoints: Sequence[Path]) -> str:
 
 
 def _files_of(checkpoint: Path) -> list[Path]:
-    if checkpoint.is_file():
-        whole = _SHARD.sub("", checkpoint.name)
-        shards = (f for f in checkpoint.parent.glob("*.gguf") if _SHARD.sub("", f.name) == whole)
-        return sorted({checkpoint, *shards})
-    patterns = ("config.json", "*.safetensors", "*.safetensors.index.json", "*.gguf")
+    patterns = ("config.json", "*.safetensors", "*.safetensors.index.json", GGUF_LINK.format("*"))
     return sorted(file for pattern in patterns for file in checkpoint.glob(pattern))
 
 

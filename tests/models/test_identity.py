@@ -1,7 +1,5 @@
 import os
 
-import pytest
-
 from support.checkpoints import change_json, copy_checkpoint
 from treadle.cache.layout import Layout, PagedRows
 from treadle.models.checkpoint.identity import identity
@@ -29,14 +27,3 @@ def test_weights_config_and_page_type_each_change_the_identity(tmp_path):
     change_json(folder / "config.json", rope_theta=5.0)
     seen += [identity([folder], LAYOUT), identity([folder], Layout(STATES, 8))]
     assert len(set(seen)) == 4
-
-
-@pytest.mark.parametrize(
-    ("changed", "counts"), [("m-00002-of-00002.gguf", True), ("other.gguf", False)]
-)
-def test_a_gguf_file_stands_with_its_shards(tmp_path, changed, counts):
-    for name in ("m-00001-of-00002.gguf", changed):
-        (tmp_path / name).write_bytes(bytes(2**20))
-    before = identity([tmp_path / "m-00001-of-00002.gguf"], LAYOUT)
-    change_one_bit(tmp_path / changed, 5000)  # Between two samples.
-    assert (identity([tmp_path / "m-00001-of-00002.gguf"], LAYOUT) != before) == counts
