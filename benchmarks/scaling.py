@@ -28,6 +28,7 @@ from clients import Server, Stream, treadle
 from treadle.cache.index import PrefixCache
 from treadle.cache.layout import BLOCK_TOKENS, FixedState, Layout, PagedRows
 from treadle.daemon.bench.stream import receive
+from treadle.daemon.descriptors import raise_file_limit
 from treadle.daemon.text.chat import Tool
 from treadle.daemon.text.formats.detection import FORMATS
 from treadle.daemon.text.parsing.parser import Expectation, ReplyParser
@@ -133,6 +134,7 @@ def conversation(tokens: int) -> Iterator[Row]:
 
 
 def queue(requests: int) -> Iterator[Row]:
+    raise_file_limit()
     chance = random.Random(0)
     prompts = [[7] * 64 + chance.choices(range(320), k=32) for _ in range(requests)]
     bodies = [{"prompt": each, "max_tokens": 4, "ignore_eos": True} for each in prompts]

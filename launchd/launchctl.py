@@ -12,6 +12,8 @@ from .job import Job, Manager, ServiceError, failure, run
 LABEL = "local.treadle"
 _NOTHING_TO_BOOT_OUT, _NO_SERVICE, _NO_DOMAIN = 3, 113, 125
 _STILL_UNLOADING = (5, 36, 37)  # The catch-all, then macOS's EINPROGRESS and EALREADY.
+# launchctl answers most refusals with the catch-all, which names no cause.
+_SWITCHED_OFF = "; see that System Settings > General > Login Items allows it in the background"
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 75.0  # Longer than the plist's ExitTimeOut.
 _BOOTSTRAP_SECONDS = 15.0
@@ -67,7 +69,7 @@ class Launchd(Manager):
                 raise failure(done, "; log in at the Mac, or install again from here")
             # For some seconds after a bootout, launchd may still be letting go of the label.
             if done.returncode not in _STILL_UNLOADING or time.monotonic() > deadline:
-                raise failure(done)
+                raise failure(done, _SWITCHED_OFF)
             time.sleep(_POLL_SECONDS)
 
     def stop(self) -> None:

@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 import stat
+import sys
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,11 +33,30 @@ _GRACE_SECONDS = 1.0
 def listen_on_port(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        if sys.platform == "darwin" and port:
+            _refuse_an_overlap(family, host, port)
         return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, TypeError) as error:
         taken = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
         reason = "the port is in use; choose another with --port" if taken else error
         raise UserError(f"cannot listen on {host}:{port}: {reason}") from None
+
+
+def _refuse_an_overlap(family: socket.AddressFamily, host: str, port: int) -> None:
+    """With SO_REUSEADDR, macOS lets one program have a port on every address and another on one.
+
+    The second then gets clients that were meant for the first. Only an exact match is refused.
+    """
+    every, loopback = ("::", "::1") if family == socket.AF_INET6 else ("0.0.0.0", "127.0.0.1")
+    with socket.socket(family) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if family == socket.AF_INET6:
+            probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        try:
+            probe.bind((loopback if host in (every, "") else every, port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise
 
 
 @contextmanager

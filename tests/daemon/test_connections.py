@@ -3,12 +3,15 @@
 import json
 import random
 import socket
+import sys
 
 import httpx
 import psutil
 import pytest
 
 from support.daemons import eventually
+from treadle.daemon.errors import UserError
+from treadle.daemon.web.listeners import listen_on_port
 
 ENDLESS = {"prompt": [5], "max_tokens": 29_000, "ignore_eos": True}
 EVERY_SLOT = ENDLESS | {"n": 64, "priority": -2}
@@ -104,3 +107,15 @@ def test_a_connection_is_closed_as_soon_as_its_client_has(daemon):
 def test_a_body_may_start_with_a_byte_order_mark(daemon):
     body = json.dumps({"prompt": "a"}).encode("utf-8-sig")
     assert daemon.http.post("/v1/completions", content=body).status_code == 200
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("0.0.0.0", "127.0.0.1"), ("127.0.0.1", "0.0.0.0")])
+def test_on_macos_a_port_is_not_shared_between_one_address_and_all(monkeypatch, theirs, ours):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(socket, "create_server", lambda *_, **__: "bound")  # As macOS would.
+    with socket.socket() as other:
+        other.bind((theirs, 0))
+        port = other.getsockname()[1]
+        with pytest.raises(UserError, match="in use"):
+            listen_on_port(ours, port)
+    assert listen_on_port(ours, port) == "bound"

@@ -16,7 +16,8 @@ from support.daemons import eventually, is_gone, treadle
 from support.service_managers import check_plist, end, install_stand_in
 from treadle.daemon.errors import UserError
 from treadle.daemon.service import Service
-from treadle.launchd.job import Job
+from treadle.launchd import launchctl
+from treadle.launchd.job import Job, ServiceError
 from treadle.launchd.launchctl import Launchd
 
 AWKWARD = 'it\'s 100% "$HOME" & <é>'
@@ -105,6 +106,17 @@ def test_stopping_waits_for_a_job_that_is_already_on_its_way_out(home, monkeypat
     (home / "bootout-status").write_text(str(status))
     manager.stop()
     assert not manager.is_active()
+
+
+def test_a_job_that_launchd_keeps_refusing_points_to_login_items(home, monkeypatch):
+    monkeypatch.setenv("PATH", str(install_stand_in("launchctl", home)))
+    monkeypatch.setattr(launchctl, "_BOOTSTRAP_SECONDS", 0)
+    manager = Launchd(system=False)
+    manager.path = home / manager.path.name
+    manager.install(Job(["/bin/sleep", "300"], {}, home / "output"))
+    (home / "lingering").touch()
+    with pytest.raises(ServiceError, match=r"status 5 .*Login Items"):
+        manager.start()
 
 
 def test_sudo_without_system_is_refused(home, monkeypatch):
