@@ -2,11 +2,10 @@
 
 from ..checkpoint.folder import CheckpointError, Json, parse
 from ..drafters.kinds import is_assistant
-from ..families import module_for
+from ..families import CONVERTIBLE_METHODS, module_for
 
 # Older ModelOpt exports describe their storage only in a file of their own.
 MODELOPT_FILE = "hf_quant_config.json"
-_FLOAT_METHODS = ("fp8", "fbgemm_fp8", "modelopt", "compressed-tensors")
 
 
 def vet(config: Json) -> None:
@@ -19,7 +18,7 @@ def vet(config: Json) -> None:
 def float_storage(config: Json) -> Json:
     """The settings of a publisher's fp8 or fp4 storage, if the checkpoint has that."""
     settings = parse(config.get("quantization_config") or {}, Json, "quantization_config")
-    if settings.get("quant_method") not in _FLOAT_METHODS:
+    if settings.get("quant_method") not in CONVERTIBLE_METHODS:
         return {}
     for group in parse(settings.get("config_groups") or {}, Json, "config_groups").values():
         weights = parse(parse(group, Json, "config_groups").get("weights") or {}, Json, "weights")

@@ -26,6 +26,7 @@ _MODULES = {
 _MLX_MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
 # The publishers' own storage, where one of MLX's modes holds it exactly.
 _PUBLISHED_METHODS = {"deepseek_v4": "fp8", "gpt_oss": "mxfp4"}
+CONVERTIBLE_METHODS = ("fp8", "fbgemm_fp8", "modelopt", "compressed-tensors")
 
 
 def module_for(config: Json) -> str:
@@ -39,8 +40,8 @@ def module_for(config: Json) -> str:
         settings = parse(config.get(key) or {}, Json, f"config.json, {key}")
         method, mode = settings.get("quant_method"), settings.get("mode", "affine")
         if method not in (None, _PUBLISHED_METHODS.get(model_type)) or mode not in _MLX_MODES:
-            raise CheckpointError(
-                f"{method or mode} quantization is not supported; "
-                "use the unquantized checkpoint or one converted for MLX"
-            )
+            advice = "use the unquantized checkpoint or one converted for MLX"
+            if method in CONVERTIBLE_METHODS:
+                advice = "`treadle convert` turns fp8 and fp4 into a format that is"
+            raise CheckpointError(f"{method or mode} quantization is not supported; {advice}")
     return f"{__name__}.{_MODULES[model_type]}"

@@ -38,6 +38,8 @@ def test_fp8_and_fp4_are_read_as_their_makers_read_them(tmp_path, case):
     settings = {"quant_method": case.partition(":")[0], "weight_block_size": [16, 32]}
     source = copy_checkpoint("qwen3", tmp_path / "source", quantization_config=settings)
     rewrite_tensors(source, lambda ts: {k: v for k, v in ts.items() if DOWN not in k} | stored)
+    with pytest.raises(CheckpointError, match="`treadle convert`"):
+        load_model(source)
     converted(source, tmp_path / "result", bits=16)
     got = read_tensors(tmp_path / "result")[f"{DOWN}.weight"][::7]
     rounding = 2**-7 if expected.dtype == mx.bfloat16 else 1e-6  # Theirs: of a scale and a product.
