@@ -133,7 +133,7 @@ def test_pools_that_fail_to_grow_are_begun_anew(monkeypatch, operations):
 
 
 def test_a_stream_gets_an_error_event_and_the_worker_lives(tmp_path):
-    with serving(poisoned("qwen3", tmp_path)) as daemon:
+    with serving(poisoned("qwen3", tmp_path), "--kv-cache", "16MiB") as daemon:
         worker = daemon.status()["worker_pid"]
         body = {"model": daemon.model, "prompt": [5], "logit_bias": {POISON: 100}, "stream": True}
         events = daemon.http.post("/v1/completions", json=body).text

@@ -25,7 +25,7 @@ def examine(folder, **settings):
 
 def test_drafts_are_counted_and_stop_strings_cut_them_short(tmp_path):
     model, reference = copy_checkpoint("qwen3", tmp_path / "model"), reference_of("qwen3")
-    with serving(model, "--draft", model, "--draft-depth", 7) as daemon:
+    with serving(model, "--draft", model, "--draft-depth", 7, "--kv-cache", "16MiB") as daemon:
         asked = {"max_tokens": 24, "temperature": 0, "extra_body": TOKEN_IDS}
         (whole,) = daemon.complete(reference["prompt"], **asked).choices
         assert whole.token_ids == reference["reply"]
@@ -49,7 +49,7 @@ def test_a_shipped_head_drafts_from_8_bit_pages_that_were_on_disk(tmp_path):
     rewrite_tensors(model, lambda trunk: trunk | head)
     # At this temperature noise decides, so a random head is right now and then.
     asked = {"max_tokens": 40, "temperature": 2, "seed": 1, "extra_body": TOKEN_IDS}
-    flags = "--kv-bits", 8, "--draft-depth", 2
+    flags = "--kv-bits", 8, "--kv-cache", "16MiB", "--draft-depth", 2
     with serving(model, *flags, config='disk_free_floor = "1MiB"') as daemon:
         cold, before = daemon.complete(prompt, **asked), daemon.status()
         daemon.run("models", "unload", model)
