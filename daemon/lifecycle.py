@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shlex
 import signal
 import socket
@@ -14,6 +13,7 @@ import trio
 from .api.routes import api_app
 from .config import Config, Table
 from .control.routes import control_app
+from .descriptors import raise_file_limit
 from .errors import UserError
 from .logs import start_logging
 from .paths import Paths, find_paths
@@ -22,8 +22,6 @@ from .serving.wakefulness import keep_awake_while_busy
 from .settings import Settings
 from .web.listeners import listen_on_path, listen_on_port, serve_on
 
-# macOS starts a process with 256, and refuses a limit above this.
-_OPEN_FILES = 10240
 # Hypercorn cannot cancel a write to a reader that has stalled.
 _EXIT_DEADLINE_SECONDS = 4.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -33,7 +31,7 @@ _log = structlog.get_logger()
 def run_daemon(flags: Table, *, as_service: bool) -> None:
     """A service writes only to the log, since nothing rotates its standard error."""
     paths = find_paths()
-    _raise_file_limit()
+    raise_file_limit()
     try:
         config = Config(paths.config, flags)
         with (
@@ -107,13 +105,6 @@ class _Daemon:
                     draining.cancel()
             work.cancel()  # First, so that a start that is cut short does not count as failed.
             registry.close()
-
-
-def _raise_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < _OPEN_FILES:
-        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _url(listener: socket.socket) -> str:

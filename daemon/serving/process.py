@@ -1,6 +1,7 @@
 """A worker process and the socket to it."""
 
 import math
+import os
 import socket
 import subprocess
 import sys
@@ -17,6 +18,12 @@ from ...scheduler.messages import Command, Event, event_reader, frame
 _WORKER_MODULE = "treadle.scheduler.worker"
 _EXIT_SECONDS = 2.0
 _LONGEST_OUTPUT = 2**16
+# macOS's own is 8 KiB. A long prompt would take dozens of reads, each waiting for the worker's GIL,
+# and a few unread reports would hold up the next step.
+_SOCKET_BUFFER_BYTES = 2**18
+# Apple's driver may else kill long attention that keeps the display waiting. It reads this when
+# the device is made, so it is set before the worker imports anything.
+_DRIVER_SETTINGS = {"AGX_RELAX_CDM_CTXSTORE_TIMEOUT": "1"}
 _log = structlog.get_logger()
 
 
@@ -88,10 +95,19 @@ async def _within(scope: trio.CancelScope, task: Callable[[], Awaitable[None]]) 
         await task()
 
 
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair()
+    for end in pair:
+        for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+            with suppress(OSError):  # It only saves time.
+                end.setsockopt(socket.SOL_SOCKET, option, _SOCKET_BUFFER_BYTES)
+    return pair
+
+
 @asynccontextmanager
 async def start_worker(model: str) -> AsyncGenerator[WorkerProcess]:
     """The process is dead, and its memory given back, when the block ends."""
-    ours, theirs = socket.socketpair()
+    ours, theirs = _socket_pair()
     with ours:
         with theirs:
             # -P keeps the working directory, which may hold anything, off the import path.
@@ -101,6 +117,7 @@ async def start_worker(model: str) -> AsyncGenerator[WorkerProcess]:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
+                env={**_DRIVER_SETTINGS, **os.environ},
             )
         try:
             with trio.socket.from_stdlib_socket(ours) as connection:
