@@ -12,8 +12,6 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from ..models.checkpoint.folder import CheckpointError, weight_files
-from ..models.convert.accepted import vet
 from ..models.convert.destination import Destination
 from ..models.convert.messages import (
     Checking,
@@ -27,29 +25,7 @@ from ..models.convert.messages import (
 )
 from .errors import UserError
 from .progress import show_progress
-from .serving import hub
-from .serving.download import pull
 from .sizes import format_size
-
-
-def fetch(name: str) -> Path:
-    """Like `hub.locate`, but also for what can be served only once it has been converted."""
-    if folder := hub.find(name):
-        return folder
-    try:
-        show_progress(pull(name, vet))
-    except CheckpointError:
-        if not _is_whole(hub.snapshot(name)):  # A whole one needs no network.
-            raise
-    if folder := hub.cached(name) or hub.snapshot(name):
-        return folder
-    raise CheckpointError("its files are damaged; remove them with `treadle models rm`")
-
-
-def _is_whole(folder: Path | None) -> bool:
-    with suppress(CheckpointError):
-        return bool(folder and (folder / "tokenizer.json").exists() and weight_files(folder))
-    return False
 
 
 def carry_out(order: Order, *, as_json: bool) -> None:

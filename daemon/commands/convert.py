@@ -49,10 +49,12 @@ def convert(
 ) -> None:
     """Write a checkpoint in MLX's format, quantized."""
     from ...models.checkpoint.folder import CheckpointError
+    from ...models.convert.accepted import vet
     from ...models.convert.destination import Destination
     from ...models.convert.messages import ConversionError, Order, Wishes
     from ...models.convert.sample import SAMPLE
-    from ..converting import carry_out, fetch
+    from ..converting import carry_out
+    from ..serving.hub import locate
 
     try:
         wishes = Wishes(mode=mode, bits=bits, group_size=group_size, mixed=mixed, dtype=dtype)
@@ -60,7 +62,7 @@ def convert(
         target = Destination(destination.expanduser(), replaces=force)
         target.vet()  # Before a download, which may take an hour.
         order = Order(
-            source=str(fetch(source)),
+            source=str(locate(source, vet)),
             destination=str(target.folder),
             wishes=wishes,
             replaces=force,

@@ -49,8 +49,10 @@ class Catalog:
         aliases = self._settings.aliases
         if name in aliases:
             return aliases[name]
-        if name in self.named or await trio.to_thread.run_sync(hub.cached_path, name):
+        if name in self.named:
             return name
+        if usual := await trio.to_thread.run_sync(hub.usual_name, name, self.named):
+            return usual
         patterns = [alias for alias in aliases if _is_pattern(alias) and fnmatchcase(name, alias)]
         return aliases[max(patterns, key=len)] if patterns else None
 

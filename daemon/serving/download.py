@@ -21,6 +21,7 @@ from . import quants
 from .transfer import RemoteFile, check_room, explained, retried
 
 _hub: Any = huggingface_hub  # Its download functions are only partly typed.
+Vet = Callable[[Json], object]  # Raises CheckpointError for a config that will not do.
 STORAGE_PREFIX = "models--"
 _SMALL_FILES = (
     "generation_config.json",
@@ -63,7 +64,7 @@ def fetch_config(name: str) -> Json:
         return revision.config() if tag is None else _gguf_config(revision.gguf_parts(tag))
 
 
-def pull(name: str, vet: Callable[[Json], object] = module_for) -> Generator[Progress]:
+def pull(name: str, vet: Vet = module_for) -> Generator[Progress]:
     """Downloads as it is iterated. A revision that is cached serves until the new one is whole.
 
     `vet` may refuse the config first: an unsupported model should not cost gigabytes to discover.

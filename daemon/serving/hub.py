@@ -5,7 +5,7 @@ waits until there is such a file.
 """
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from ...models.families import module_for
 from ..paths import find_paths
 from ..progress import show_progress
 from . import quants
-from .download import STORAGE_PREFIX, main_snapshot, pull, storage
+from .download import STORAGE_PREFIX, Vet, main_snapshot, pull, storage
 
 # A model loads without these, and then has no chat template, or runs past its end token.
 _SILENTLY_MISSED = {"chat_template.jinja", "generation_config.json", "tokenizer_config.json"}
@@ -34,12 +34,10 @@ def own_path(name: str) -> Path | None:
     try:
         path = Path(name).expanduser()
         if path.is_dir():
-            if not (path / "config.json").exists() and (
-                file := min(path.glob("*.gguf"), default=0)
-            ):
-                raise CheckpointError(
-                    f"{name} has no config.json; name a GGUF file, such as {file}"
-                )
+            if not (path / "config.json").exists():
+                for first, *_ in quants.models_among(map(str, path.glob("*.gguf"))).values():
+                    advice = f"name a GGUF file, such as {first}"
+                    raise CheckpointError(f"{name} has no config.json; {advice}")
             return path.absolute()
         if path.is_file() and _is_gguf(path):
             return path.absolute()
@@ -54,39 +52,32 @@ def own_path(name: str) -> Path | None:
     return None
 
 
-def own_folder(name: str) -> Path | None:
-    path = own_path(name)
+def find(name: str, vet: Vet = module_for) -> Path | None:
+    """The model's folder, if it is on this machine."""
+    path = own_path(name) or cached_path(name, vet)
     return _view(path) if path and not path.is_dir() else path
 
 
-def find(name: str) -> Path | None:
-    """The model's folder, if it is on this machine."""
-    return own_folder(name) or cached(name)
-
-
-def locate(name: str) -> Path:
+def locate(name: str, vet: Vet = module_for) -> Path:
     """The model's folder, after downloading it if need be."""
-    if folder := find(name):
+    if folder := find(name, vet):
         return folder
-    show_progress(pull(name))
-    if folder := cached(name):
+    show_progress(pull(name, vet))
+    if folder := find(name, vet):
         return folder
     raise CheckpointError("its files are damaged; remove them with `treadle models rm`")
 
 
 def snapshot(repository: str) -> Path | None:
     """The cache's folder, if it has config.json. A name that it does not list reaches no path."""
-    return main_snapshot(repository) if repository in repositories() else None
+    return main_snapshot(stored) if (stored := _stored_as(repository)) else None
 
 
-def cached(name: str) -> Path | None:
-    """The folder for a model that is whole in the cache, and of an architecture that we serve."""
-    path = cached_path(name)
-    return _view(path) if path and not path.is_dir() else path
+def cached_path(name: str, vet: Vet = module_for) -> Path | None:
+    """The snapshot, or the first GGUF file, of a model that is whole in the cache and passes `vet`.
 
-
-def cached_path(name: str) -> Path | None:
-    """The same model's snapshot, or its first GGUF file. This reads little and writes nothing."""
+    This reads little and writes nothing.
+    """
     with suppress(CheckpointError):
         if files := next(_copies(name), None):
             from ...models.checkpoint.gguf.header import read_architecture
@@ -95,7 +86,7 @@ def cached_path(name: str) -> Path | None:
             check_architecture(read_architecture(files[0]))
             return files[0]
         if folder := snapshot(name):
-            module_for(read_json(folder / "config.json"))
+            vet(read_json(folder / "config.json"))
             weight_files(folder)
             needed = {"tokenizer.json", *_SILENTLY_MISSED.intersection(_offered(folder))}
             return folder if all((folder / name).exists() for name in needed) else None
@@ -110,6 +101,21 @@ def cached_models() -> list[str]:
     return sorted(filter(cached_path, names))
 
 
+def usual_name(name: str, known: Iterable[str]) -> str | None:
+    """A cached model has many spellings, and is loaded once: as `known` has it, if it does."""
+    if not (path := cached_path(name)):
+        return None
+    given, tag = quants.split_name(name)
+    listed = [repository := _stored_as(given) or given]
+    if tag is not None:
+        tags = map(quants.models_among, _gguf_files(repository).values())
+        listed = [f"{repository}:{each}" for some in tags for each in some]
+    # A file's name never becomes a tag, which a later pull could make ambiguous.
+    akin = [each for each in known if each.lower().startswith(given.lower())]
+    akin += [each for each in listed if each.lower() == name.lower()]
+    return next((each for each in akin if cached_path(each) == path), name)
+
+
 def disk_bytes(name: str) -> int | None:
     with suppress(CheckpointError, OSError):
         if path := own_path(name) or cached_path(name):
@@ -121,16 +127,16 @@ def disk_bytes(name: str) -> int | None:
 
 def goes_with(name: str, removed: str) -> bool:
     """Whether removing the one model from the cache takes the other too."""
-    if removed in (name, quants.split_name(name)[0]):
+    if removed == name or _is_one_repository(removed, quants.split_name(name)[0]):
         return True
     return any(files in _copies(removed) for files in _copies(name))
 
 
 def remove(name: str) -> int:
     """Delete a repository from the cache, or one of its GGUF models. Returns the bytes freed."""
-    repository, tag = quants.split_name(name)
+    given, tag = quants.split_name(name)
     files = [file for copy in _copies(name) for file in copy]
-    if repository not in repositories() or (tag is not None and not files):
+    if not (repository := _stored_as(given)) or (tag is not None and not files):
         raise CheckpointError(
             "it is not in the Hugging Face cache, and your own folders and files are never deleted"
         )
@@ -216,8 +222,8 @@ def _gguf_files(repository: str) -> dict[Path, list[str]]:
 
 def _copies(name: str) -> Iterator[list[Path]]:
     """The parts of a GGUF model in each snapshot that has them all, the latest pulled first."""
-    repository, tag = quants.split_name(name)
-    if tag is not None and repository in repositories():
+    given, tag = quants.split_name(name)
+    if tag is not None and (repository := _stored_as(given)):
         copies = [
             [folder / part for part in parts]
             for folder, files in _gguf_files(repository).items()
@@ -236,6 +242,16 @@ def _offered(folder: Path) -> list[str]:
         listing = read_json(folder.parents[1] / "trees" / f"{folder.name}.json")
         return list(parse(listing.get("files"), Json))
     return []
+
+
+def _stored_as(repository: str) -> str | None:
+    """The hub ignores case, and so does a Mac's disk, where the first pull names the folder."""
+    alike = [each for each in repositories() if each.lower() == repository.lower()]
+    return repository if repository in alike else min(alike, default=None)
+
+
+def _is_one_repository(one: str, other: str) -> bool:
+    return (_stored_as(one) or one) == (_stored_as(other) or other)
 
 
 def repositories() -> list[str]:

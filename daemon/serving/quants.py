@@ -27,6 +27,8 @@ def models_among(files: Iterable[str]) -> dict[str, list[str]]:
             and (parts := gguf_parts(file))[0] == file
             and present.keys() >= {*parts}
         ):
+            if len(parts) > 1 and f"{file.rsplit('-', 3)[0]}.gguf" in present:
+                continue  # Qwen publishes some models both split and whole.
             by_type.setdefault(_type_of(file), []).append(parts)
     return {
         kind if kind and len(models) == 1 else PurePosixPath(parts[0]).name: parts

@@ -28,6 +28,7 @@ def test_a_hugging_face_id_is_fetched_converted_and_checked(tmp_path):
     storage = {"quant_method": "fp8"}  # Which `serve` would refuse to download.
     source = copy_checkpoint("qwen2", tmp_path / "source", quantization_config=storage)
     (tmp_path / "text").write_text("A few words.")
+    (source / "LICENSE.txt").write_text("Keep this with every copy.")
     with mock_hub({"maker/tiny": source}) as hub:
         arguments = "maker/tiny", "new folder/é", "--bits", 8, "--text", "text", "--json"
         done = treadle(environment(tmp_path) | hub.env, "convert", *arguments, cwd=tmp_path)
@@ -35,7 +36,8 @@ def test_a_hugging_face_id_is_fetched_converted_and_checked(tmp_path):
     assert (answer["folder"], list(answer["formats"])) == (str(result), ["8 bits in groups of 64"])
     assert 0 < answer["mean_kl"] < 1e-3
     assert "100% of" in done.stderr
-    assert (result / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+    for name in ("tokenizer.json", "LICENSE.txt"):
+        assert (result / name).read_bytes() == (source / name).read_bytes()
     assert not any(file.is_symlink() for file in result.iterdir())
 
 

@@ -11,6 +11,8 @@ from support.gguf_files import GGUF, file_of, llama_cpp_reference
 from support.hub import mock_hub
 from treadle.daemon.commands.options import anchored
 from treadle.daemon.serving import quants
+from treadle.daemon.serving.hub import own_path
+from treadle.models.checkpoint.folder import CheckpointError
 
 
 def test_tags_of_files_as_publishers_name_them():
@@ -29,6 +31,7 @@ def test_tags_of_files_as_publishers_name_them():
     parts = [f"BF16/big-BF16-0000{n}-of-00002.gguf" for n in (1, 2)]
     others = ["mmproj-F16.gguf", "imatrix_unsloth.gguf", "README.md", "x-Q2_K-00001-of-00002.gguf"]
     others += ["Qwen_Qwen3-8B-imatrix.gguf", "._Qwen3-8B-Q4_K_M.gguf"]
+    others += [f"Qwen3-8B-Q4_K_M-0000{n}-of-00002.gguf" for n in (1, 2)]
     everything = [*files.values(), *parts, *others]
     assert quants.models_among(everything) == {t: [f] for t, f in files.items()} | {"BF16": parts}
     assert quants.choose(everything, "q4_k_m") == quants.choose(everything, files["Q4_K_M"])
@@ -40,6 +43,13 @@ def test_a_relative_file_keeps_its_own_name(tmp_path, monkeypatch):
     (tmp_path / "link.gguf").symlink_to(file_of("llama"))
     assert anchored("link.gguf") == str(tmp_path.resolve() / "link.gguf")
     assert anchored("acme/tiny:Q4_0") == "acme/tiny:Q4_0"
+
+
+def test_a_folder_of_gguf_files_is_refused_with_a_model_among_them(tmp_path):
+    for name in ("mmproj-F16.gguf", "qwen-Q8_0.gguf"):
+        (tmp_path / name).touch()
+    with pytest.raises(CheckpointError, match=r"such as .*/qwen-Q8_0\.gguf"):
+        own_path(str(tmp_path))
 
 
 @pytest.fixture
@@ -89,7 +99,12 @@ def test_a_gguf_models_life_from_pull_to_removal(hub):
         (event,) = logged(daemon.home, "matrices widened to 8 bits")
         assert (event["count_by_type"], hub.requests) == ({"IQ4_NL": 7}, 0)
 
-        for name in ("acme/tiny", single.lower()):
+        for daemon.model in ("Acme/Tiny:iq4_nl", "acme/tiny:tiny-IQ4_NL.gguf"):
+            assert daemon.chat().usage.completion_tokens
+        assert [each["id"] for each in daemon.control.get("/status").json()["models"]] == [single]
+        assert ask("unload", "ACME/tiny:q5_0").json()["id"] == "acme/tiny:Q5_0"
+
+        for name in ("acme/tiny", "Acme/Tiny", single.lower()):
             assert f"{single} is pinned, aliased" in ask("rm", name).text
         assert ask("rm", split).json()["freed_bytes"] == sizes
         assert listed() == {single: widened}
