@@ -23,9 +23,10 @@ from .model import Model
 from .ops import codes
 from .ops.access import Access
 from .ops.addressing import page_table
+from .ops.dense_attention import WIDEST_FUSED_EVERYWHERE
 from .ops.fused import FusedOps
 from .ops.interface import LOWEST, Ops
-from .ops.plain import WIDEST_FUSED_EVERYWHERE, PlainOps
+from .ops.plain import PlainOps
 from .ops.tables import build_tables, is_long
 from .plan import Piece
 

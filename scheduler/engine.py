@@ -20,7 +20,9 @@ T = TypeVar("T")
 # With only grammars to wait for, new commands are noticed this often.
 _COMPILE_POLL_SECONDS = 0.01
 # MLX has no exception of its own for this. The words are its CPU's and Metal's, then CUDA's.
-_OUT_OF_MEMORY = re.compile(r"malloc\]|Insufficient Memory|out of memory")
+# Metal's "Insufficient Memory" is left to end the worker. It tells of work that was dropped, and
+# can come a step late, when the pages that were never written already have names.
+_OUT_OF_MEMORY = re.compile(r"malloc\]|out of memory")
 
 
 class RunningStep(Protocol):

@@ -19,13 +19,14 @@ class Dialect:
     compiler: Callable[..., Any]
     # Whether MLX's attention takes long over each new shape, so that shapes are best rounded up.
     plans_each_attention_shape: bool
-    widest_fused_head: int  # In that attention.
+    # Wide heads for which that attention has a 16-bit kernel, but holds every score unless told.
+    heads_fused_if_told: tuple[int, ...]
 
 
 METAL = Dialect(
-    "metal", mx.fast.metal_kernel, plans_each_attention_shape=False, widest_fused_head=256
+    "metal", mx.fast.metal_kernel, plans_each_attention_shape=False, heads_fused_if_told=(192, 256)
 )
-CUDA = Dialect("cuda", mx.fast.cuda_kernel, plans_each_attention_shape=True, widest_fused_head=128)
+CUDA = Dialect("cuda", mx.fast.cuda_kernel, plans_each_attention_shape=True, heads_fused_if_told=())
 
 
 class Kernel:

@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+WIDEST_FUSED_EVERYWHERE = 128
 _MOST_SCORES = 2**27
 
 
@@ -14,11 +15,12 @@ def dense_attention(
     scale: float,
     sinks: mx.array | None,
     is_fused: bool,
+    insists: bool = False,
 ) -> mx.array:
     """From [rows, heads, size] and [1, kv, count, size]. No mask means a causal one.
 
     For heads too wide to fuse, MLX holds every score, and in the inputs' type. So those go in
-    float32, and a few rows at a time.
+    float32, and a few rows at a time. With `insists`, MLX fuses where it would rather not.
     """
     (rows, heads, _), count = queries.shape, keys.shape[2]
     dtype = queries.dtype if is_fused else mx.float32
@@ -35,6 +37,7 @@ def dense_attention(
             scale=scale,
             mask="causal" if mask is None else mask[first:end],
             sinks=None if sinks is None else sinks.astype(dtype),
+            force_fused=insists,
         )
         outputs.append(output[0].swapaxes(0, 1).astype(queries.dtype))
     return mx.concatenate(outputs)

@@ -16,7 +16,7 @@ from ..kernels.library import Kernels
 from ..layers.rope import Rope
 from ..plan import Piece
 from .addressing import page_table, power_of_two_above
-from .dense_attention import dense_attention
+from .dense_attention import WIDEST_FUSED_EVERYWHERE, dense_attention
 from .interface import (
     Activation,
     Balance,
@@ -157,7 +157,10 @@ class _LongPiece:
         first = group.first_visible(piece.start)
         self._table = padded(page_table(piece, number))
         self._query_count, self._key_count = self.rows, piece.end - first
-        self._is_fused = group.declared.shape[-1] <= kernels.dialect.widest_fused_head
+        size, dtype = group.declared.shape[-1], group.declared.dtype
+        # In float32 that kernel would outgrow Apple's 32 KiB of group memory.
+        self._insists = size in kernels.dialect.heads_fused_if_told and dtype != "float32"
+        self._is_fused = self._insists or size <= WIDEST_FUSED_EVERYWHERE
         if self._is_fused and kernels.dialect.plans_each_attention_shape:
             self._query_count = power_of_two_above(self._query_count)
             self._key_count = power_of_two_above(self._key_count)
@@ -169,7 +172,7 @@ class _LongPiece:
             positions = mx.minimum(piece.start + mx.arange(self._query_count), piece.end - 1)
             age = positions[:, None] - (first + mx.arange(self._key_count))
             visible = (age >= 0) & (age < (group.window or piece.end))
-            self._mask = mx.where(visible, 0.0, -mx.inf).astype(getattr(mx, group.declared.dtype))
+            self._mask = mx.where(visible, 0.0, -mx.inf).astype(getattr(mx, dtype))
 
     def attend(self, queries: mx.array, row: int, heads: Heads, pool: mx.array) -> mx.array:
         keys, values = attention.gather(
@@ -186,5 +189,6 @@ class _LongPiece:
             scale=heads.scale,
             sinks=heads.sinks,
             is_fused=self._is_fused,
+            insists=self._insists,
         )
         return output[: self.rows].flatten(1)

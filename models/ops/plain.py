@@ -12,7 +12,7 @@ from ..plan import Piece
 from . import plain_delta, plain_latent
 from .access import Access
 from .addressing import keys_seen, visibility
-from .dense_attention import dense_attention
+from .dense_attention import WIDEST_FUSED_EVERYWHERE, dense_attention
 from .interface import (
     SILU,
     Activation,
@@ -25,8 +25,6 @@ from .interface import (
     Norm,
     Routing,
 )
-
-WIDEST_FUSED_EVERYWHERE = 128
 
 
 class PlainOps:

@@ -17,6 +17,7 @@ from treadle.models import device
 from treadle.models.forward import FusedForward
 from treadle.models.kernel_check import KernelMismatchError, check_kernels
 from treadle.models.kernels import rowwise
+from treadle.models.kernels.dialect import METAL
 from treadle.models.kernels.library import Kernels
 from treadle.models.load import load_model
 from treadle.models.ops import dense_attention
@@ -121,6 +122,23 @@ def test_wide_heads_take_a_long_piece_a_few_rows_at_a_time(monkeypatch):
         assert_close(
             attend(scale=0.05, is_fused=False), attend(scale=0.05, is_fused=True), "float32"
         )
+
+
+@pytest.mark.parametrize(("dtype", "is_told"), [("bfloat16", True), ("float32", False)])
+def test_metal_never_holds_all_the_scores_of_a_head_of_256(monkeypatch, dtype, is_told):
+    calls, attend = [], mx.fast.scaled_dot_product_attention
+
+    def watched(queries, *rest, force_fused, **options):
+        calls.append((force_fused, queries.shape[2]))
+        return attend(queries.astype(mx.float32), *rest, **options)
+
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(dense_attention, "_MOST_SCORES", 5 * 2000)
+    own = dataclasses.replace(
+        METAL, name=kernels().dialect.name, compiler=kernels().dialect.compiler
+    )
+    check_attention([(1980, 20)], 1, 1, 256, dtype, Kernels(own))
+    assert calls[0] == (is_told, 20 if is_told else 5)
 
 
 SMALL = {"vocab_size": 64, "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -236,6 +254,8 @@ def test_a_kernel_that_does_not_compile_gives_way_to_plain_operations(monkeypatc
             "if (simdgroup_index_in_threadgroup) threadgroup_barrier(mem_flags::mem_threadgroup);",
             "barrier",
         ),
+        ("float* p = out; *p = 1;", "address space"),
+        ("const float& x = out[1]; out[0] = x;", "address space"),
         ("out[8] = 1;", "outside"),
     ],
 )

@@ -1,5 +1,7 @@
 """Numbers that are not finite, and memory that runs out, end only the requests concerned."""
 
+import re
+
 import mlx.core as mx
 import pytest
 
@@ -102,14 +104,22 @@ def test_a_step_out_of_memory_ends_its_largest_request_alone(layout, when):
     assert engine.scheduler.occupancy.pages_in_use == 0
 
 
-def test_any_other_error_is_not_taken_for_lack_of_memory():
+@pytest.mark.parametrize(
+    "said",
+    [
+        "an illegal memory access was encountered",
+        "[METAL] Command buffer execution failed: Insufficient Memory "
+        "(00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory).",
+    ],
+)
+def test_work_that_the_device_has_dropped_ends_the_worker(said):
     engine, device = simulated_engine()
 
     def fail(plan):
-        raise RuntimeError("an illegal memory access was encountered")
+        raise RuntimeError(said)
 
     device.launch = fail
-    with pytest.raises(RuntimeError, match="illegal"):
+    with pytest.raises(RuntimeError, match=re.escape(said)):
         run(engine, submit(0, [1]))
 
 

@@ -23,6 +23,9 @@ ATTRIBUTES = {
     "simdgroup_index_in_threadgroup": "stand_in::current / 32",
     "threadgroup_position_in_grid": "stand_in::group",
 }
+# A type is written with its * or & attached, and an operator with a space on each side.
+POINTER = re.compile(r"(\w+ )?(?:const )?\b\w+(?:<[^<>]*>)?[*&][ )]")
+ADDRESS_SPACE = re.compile(r"(DEVICE|SHARED|device|constant|threadgroup) ")
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-U_FORTIFY_SOURCE"]
 KERNEL_FLAGS = [
     *("-O1", "-nostdlib", "-fvisibility=hidden", "-fno-gnu-unique", "-fno-exceptions"),
@@ -47,6 +50,9 @@ def workshop():
 @functools.cache
 def build(text):
     name, parameters = re.search(r"\[\[kernel\]\] void (\w+)\((.*?)\) \{\n", text, re.S).groups()
+    for pointer in POINTER.finditer(re.sub("//.*", "", text)):
+        if not ADDRESS_SPACE.match(pointer[0]):
+            raise MetalError(f"{pointer[0]} names no address space")
     arguments = []
     for parameter in parameters.split(",\n"):
         kind, attribute = re.fullmatch(r"\s*(.*) \w+ \[\[(.*)\]\]", parameter).groups()
@@ -131,4 +137,5 @@ def metal_kernel(*arguments, **keywords):
     return run
 
 
-STAND_IN = dataclasses.replace(METAL, compiler=metal_kernel)
+# MLX's attention on the CPU has no fused kernel to be told of.
+STAND_IN = dataclasses.replace(METAL, compiler=metal_kernel, heads_fused_if_told=())
