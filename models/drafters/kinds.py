@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from ..checkpoint.folder import Json, text_settings, weight_files
+from ..checkpoint.folder import Json, gguf_links, read_json, text_settings, weight_files
 from ..families import module_for
 
 OFF, LOOKUP = "off", "ngram"
@@ -39,6 +39,7 @@ def has_head(tensor_names: Iterable[str]) -> bool:
 
 
 def ships_head(folder: Path) -> bool:
-    files = [file for file in weight_files(folder) if file.suffix == ".safetensors"]
-    headers: list[Any] = [safe_open(file, "numpy") for file in files]
+    if gguf_links(folder):
+        return "mtp_num_hidden_layers" in read_json(folder / "config.json")
+    headers: list[Any] = [safe_open(file, "numpy") for file in weight_files(folder)]
     return any(has_head(header.keys()) for header in headers)

@@ -22,6 +22,7 @@ from treadle.models.checkpoint.gguf.vocabulary import Vocabulary
 from treadle.models.checkpoint.identity import stamp
 from treadle.models.checkpoint.outline import Outline
 from treadle.models.checkpoint.weights import Weights, read_tensors
+from treadle.models.drafters.kinds import ships_head
 from treadle.models.load import build_model, load_model
 
 BLOCKS = np.load(GGUF / "blocks.npz")
@@ -143,6 +144,8 @@ def test_a_draft_head_has_its_published_names(tmp_path):
     assert "mtp.layers.0.self_attn.q_proj.scales" in tensors
     assert as_array(tensors["mtp.pre_fc_norm_hidden.weight"]).tolist() == [2] * 32
     assert len(load_model(folder).blocks) == 2
+    assert ships_head(folder)
+    assert not ships_head(view_of(file_of("qwen35"), tmp_path / "views"))
 
 
 @pytest.mark.parametrize("name", VOCABULARIES["cases"])
