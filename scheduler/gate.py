@@ -86,7 +86,6 @@ class DiskGate(Gate):
         self._arrivals: dict[int, _Arrival] = {}
         self._held: dict[int, _Arrival] = {}  # Those that the scheduler does not have yet.
         self._leases: dict[Lease, Restore | None] = {}
-        self._computed_tokens = 0
 
     @property
     def waiting(self) -> int:
@@ -134,7 +133,7 @@ class DiskGate(Gate):
 
     def advance(self, step_seconds: float, *, is_streaming: bool) -> None:
         self._store.collect()
-        self._save()  # First, since restoring evicts.
+        self._save(step_seconds)  # First, since restoring evicts.
         self._restore_for_new_leases()
         self._restorer.advance(step_seconds, may_wait=not is_streaming)
         self._admit()
@@ -160,18 +159,19 @@ class DiskGate(Gate):
             self.cancel(sequence_id)
         while not self._saver.is_done and (left := deadline - time.monotonic()) > 0:
             if self._saver.can_go_on:
-                self._saver.advance(0)
+                self._saver.catch_up()
             else:
                 self._store.wait_for_a_write(left)
 
-    def _save(self) -> None:
+    def _save(self, step_seconds: float) -> None:
         """Sequences under way take turns, so that a step's share does not grow with the batch."""
-        computed = self._scheduler.occupancy.computed_tokens - self._computed_tokens
-        self._computed_tokens += computed
-        if self._trails and computed:
+        if self._scheduler.is_idle:
+            self._saver.catch_up()
+            return
+        if self._trails:
             self._trails.move_to_end(number := next(iter(self._trails)))
             self._saver.follow(self._trails[number])
-        self._saver.advance(computed)
+        self._saver.keep_up(step_seconds)
 
     def _restore_for_new_leases(self) -> None:
         """For one that had no room here, lost its pages in the queue, or was preempted.

@@ -6,6 +6,8 @@
   writer's. Readers and deleters need no lock.
 - The ledger saves listing the folder for each write. It is raised before a write, and lowered
   only by a sweep, so a crash or a deletion can only make it too high.
+- The root may be a link to a folder that holds other things too. So a file is deleted only if its
+  name shows it to be ours, and a subfolder only if nothing but its label is left.
 """
 
 import errno
@@ -20,8 +22,9 @@ from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
-_LABEL, _LEDGER, _PARTIAL = "model", "ledger", "partial"
+_LABEL, _LEDGER, _PARTIAL = "treadle-model", "treadle-ledger", "treadle-partial"
 _KEY = re.compile("[0-9a-f]{32}")
+_PAGE_FILE = re.compile(r"[0-9a-f]{64}-[0-9]+\.safetensors")
 _BLOCK_BYTES = 4096
 _SUBFOLDER_BYTES = 2 * _BLOCK_BYTES  # Itself and its label.
 _SWEEP_SHARE = 1 / 16  # A sweep frees this much of the cap beyond its need, so that it is rare.
@@ -51,25 +54,33 @@ class Folder:
     def __init__(self, root: Path, key: str, model: str, most_bytes: int, free_floor: int) -> None:
         self.path, self.most_bytes = root / key, most_bytes
         self._root, self._label, self._free_floor = root, os.fsencode(model), free_floor
+        self.room = most_bytes  # The cap, or what the floor left of it when last measured.
+        self._unlisted_bytes = 0
 
-    def open(self) -> list[Path]:
-        """Clear up after earlier runs, and hold them to today's limits. Returns the key's files."""
+    def open(self) -> None:
+        """Clear up after earlier runs, and hold them to today's limits."""
         with self._locked():
             self._write_ledger(self._sweep(0))
             if self.path.is_dir():
                 _write(self.path / _LABEL, [self._label])
+
+    def files(self) -> list[Path]:
+        self._unlisted_bytes = 0
         return [file.path for file in _files_in(self.path)]
 
     def add(self, name: str, parts: Sequence[bytes | memoryview]) -> list[Path] | None:
-        """Write a file, whole or not at all. If that took a sweep, returns the key's files."""
+        """Write a file, whole or not at all.
+
+        Returns the key's files after a sweep, and now and then besides, since others delete too.
+        """
         size, partial = _in_blocks(sum(map(len, parts))), self._root / _PARTIAL
         with self._locked():
             partial.unlink(missing_ok=True)
             most, used = size + _SUBFOLDER_BYTES, self._read_ledger()
-            if swept := (used is None or used + most > self._room(used)):
+            if swept := (used is None or used + most > self._measure_room(used)):
                 self._write_ledger(used := self._sweep(most))
             assert used is not None
-            if used + most > self._room(used):
+            if used + most > self._measure_room(used):
                 limit = "disk_cache_size" if most > self.most_bytes else "disk_free_floor"
                 raise OSError(errno.ENOSPC, f"{limit} leaves no room")
             is_new = not (self.path / _LABEL).exists()
@@ -82,10 +93,13 @@ class Folder:
                 partial.replace(self.path / name)
             finally:
                 partial.unlink(missing_ok=True)
-        return [file.path for file in _files_in(self.path)] if swept else None
+        self._unlisted_bytes += size
+        return self.files() if swept or self._unlisted_bytes > self.room * _SWEEP_SHARE else None
 
-    def _room(self, used: int) -> int:
-        return min(self.most_bytes, used + shutil.disk_usage(self._root).free - self._free_floor)
+    def _measure_room(self, used: int) -> int:
+        spare = shutil.disk_usage(self._root).free - self._free_floor
+        self.room = min(self.most_bytes, used + spare)
+        return self.room
 
     def _sweep(self, wanted: int) -> int:
         """Evict until `wanted` more bytes fit. Returns the bytes that stay."""
@@ -93,7 +107,7 @@ class Folder:
         subfolders = _subfolders(self._root)
         files = sorted(file for subfolder in subfolders for file in _files_in(subfolder))
         used = _BLOCK_BYTES + len(subfolders) * _SUBFOLDER_BYTES + sum(f.size for f in files)
-        room = self._room(used)
+        room = self._measure_room(used)
         if wanted > self.most_bytes:
             wanted = 0  # It can never fit, so nothing should go for its sake.
         goal = room - wanted - int(max(0, room) * _SWEEP_SHARE) if wanted else room
@@ -102,11 +116,7 @@ class Folder:
                 break
             file.path.unlink(missing_ok=True)
             used -= file.size
-        for subfolder in subfolders:
-            if not any(_files_in(subfolder)):
-                shutil.rmtree(subfolder, ignore_errors=True)
-                used -= _SUBFOLDER_BYTES
-        return used
+        return used - sum(map(_remove_if_spent, subfolders)) * _SUBFOLDER_BYTES
 
     def _read_ledger(self) -> int | None:
         try:
@@ -124,7 +134,8 @@ class Folder:
         self._root.mkdir(0o700, exist_ok=True)
         descriptor = os.open(self._root, os.O_RDONLY)
         try:
-            os.fchmod(descriptor, 0o700)
+            if not self._root.is_symlink():
+                os.fchmod(descriptor, 0o700)
             deadline = time.monotonic() + _LOCK_SECONDS
             while not _try_lock(descriptor):  # Its holder may be frozen.
                 if time.monotonic() > deadline:
@@ -166,21 +177,30 @@ def clear(root: Path, model: str | None = None) -> list[Holding]:
         if model in (None, _model_of(subfolder)):
             for file in _files_in(subfolder):
                 file.path.unlink(missing_ok=True)
-            shutil.rmtree(subfolder, ignore_errors=True)
+            _remove_if_spent(subfolder)
     if model is None:
         (root / _PARTIAL).unlink(missing_ok=True)
     return cleared
 
 
 def _subfolders(root: Path) -> list[Path]:
-    """Only ours, since the root may be a link to a folder that holds other things too."""
     named = (entry for entry in _entries(root) if _KEY.fullmatch(entry.name))
-    return [Path(entry) for entry in named if entry.is_dir(follow_symlinks=False)]
+    folders = (entry for entry in named if entry.is_dir(follow_symlinks=False))
+    return [Path(entry) for entry in folders if os.access(entry, os.R_OK | os.W_OK | os.X_OK)]
+
+
+def _remove_if_spent(subfolder: Path) -> bool:
+    with suppress(OSError):  # A writer or another deleter may come between.
+        if [entry.name for entry in _entries(subfolder)] == [_LABEL]:
+            (subfolder / _LABEL).unlink()
+            subfolder.rmdir()
+            return True
+    return False
 
 
 def _files_in(subfolder: Path) -> Iterable[_File]:
     for entry in _entries(subfolder):
-        if entry.name != _LABEL and not entry.is_dir(follow_symlinks=False):
+        if _PAGE_FILE.fullmatch(entry.name) and not entry.is_dir(follow_symlinks=False):
             with suppress(FileNotFoundError):
                 status = entry.stat(follow_symlinks=False)
                 yield _File(status.st_mtime_ns, Path(entry), _in_blocks(status.st_size))
@@ -214,5 +234,6 @@ def _try_lock(descriptor: int) -> bool:
 
 
 def _write(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+    with os.fdopen(os.open(path, flags, 0o600), "wb") as file:
         file.writelines(parts)

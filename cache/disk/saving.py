@@ -5,6 +5,7 @@ may have taken it, and a step would be waiting for its place. The backlog holds 
 disk that falls behind costs pages that memory has dropped meanwhile, and nothing else.
 """
 
+import time
 from collections import deque
 from dataclasses import dataclass
 
@@ -22,8 +23,12 @@ _STRIDE_TOKENS = 512  # While a sequence goes on, its pages wait until there are
 # Fixed state can be as large as thousands of tokens' keys. A snapshot of it is written only if
 # it is a token beyond the last one for each so many bytes.
 _SNAPSHOT_BYTES_A_TOKEN = 2**19
-# A text too long for the cap keeps its start, which its own end would otherwise evict.
-_MOST_SHARE_OF_CAP = 3 / 4
+# A text too long for the folder keeps its start, which its own end would otherwise evict.
+_MOST_SHARE_OF_ROOM = 3 / 4
+# A fast device computes pages faster than the host copies them, and streams must keep their pace.
+_SHARE_OF_STEPS = 1 / 10
+# Chats that fit in memory but not on disk would otherwise be written whole at every turn.
+_REWRITE_SECONDS = 3600.0
 
 
 @dataclass
@@ -47,15 +52,15 @@ class Saver:
     def __init__(self, cache: PrefixCache, store: Store, storage: Storage) -> None:
         self._cache, self._store, self._storage = cache, store, storage
         self._survey = Survey(cache, store)
-        room = int(store.folder.most_bytes * _MOST_SHARE_OF_CAP)
-        self._longest = cache.layout.longest_context(room, 2**31)
+        self._seconds_left = 0.0  # Negative while a copy that overran is being made up for.
+        self._evicted: dict[Page, float] = {}  # Still in memory: when each may be written again.
         self._backlog: deque[_Run] = deque(maxlen=_LONGEST_BACKLOG)
         # Sequences that have ended. Their files are marked as used once all have been written.
         self._ended: deque[TokenChain] = deque(maxlen=_MOST_ENDED)
 
     @property
     def can_go_on(self) -> bool:
-        """Whether `advance` would do anything."""
+        """Whether there is anything that could be done now."""
         if self._backlog:
             return self._store.queued_bytes < _MOST_QUEUED_BYTES
         return bool(self._ended) and not self._store.queued_bytes
@@ -67,7 +72,7 @@ class Saver:
     def follow(self, trail: Trail, *, at_once: bool = False) -> None:
         """See to the pages that a sequence has added."""
         chain, survey = trail.chain, self._survey
-        reach = survey.reach(chain, min(len(chain), self._longest), trail.history)
+        reach = survey.reach(chain, self._worth_saving(len(chain)), trail.history)
         if survey.histories:
             if reach - trail.history < _STRIDE_TOKENS and not at_once:
                 return
@@ -84,20 +89,52 @@ class Saver:
         self.follow(Trail(chain), at_once=True)
         self._ended.append(chain)
 
-    def advance(self, computed_tokens: int) -> None:
-        """Copy out a file's worth more than the last step has added."""
-        allowance = FILE_BYTES + computed_tokens * self._cache.layout.bytes_per_token
-        while allowance > 0 and self.can_go_on:
-            if self._backlog:
-                allowance -= self._copy_out(self._backlog.popleft())
-            else:
-                chain = self._ended.popleft()
-                self._store.mark_used(self._survey.deepest_hit(chain, len(chain)).pages)
-                break
+    def keep_up(self, step_seconds: float) -> None:
+        """Take a share of the time that a step has taken."""
+        self._note_evictions()
+        self._seconds_left = min(0.0, self._seconds_left) + step_seconds * _SHARE_OF_STEPS
+        while self._seconds_left > 0 and self.can_go_on:
+            began = time.monotonic()
+            self._do_next()
+            self._seconds_left -= time.monotonic() - began
+
+    def catch_up(self) -> None:
+        """With no step to hold up. It does a file at most, so that commands are heard."""
+        self._note_evictions()
+        self._seconds_left = 0.0
+        if self.can_go_on:
+            self._do_next()
 
     def abandon(self) -> None:
         self._backlog.clear()
         self._ended.clear()
+        self._evicted.clear()
+
+    def _do_next(self) -> None:
+        if self._backlog:
+            self._copy_out(self._backlog.popleft())
+        else:
+            chain = self._ended.popleft()
+            self._store.mark_used(self._survey.deepest_hit(chain, len(chain)).pages)
+
+    def _worth_saving(self, tokens: int) -> int:
+        """A stride is tried whatever the floor has left, since it is writes that measure that."""
+        layout, folder = self._cache.layout, self._store.folder
+        if layout.peak_bytes(tokens) <= folder.room * _MOST_SHARE_OF_ROOM:
+            return tokens
+        under_cap, above_floor = (
+            layout.longest_context(int(size * _MOST_SHARE_OF_ROOM), tokens)
+            for size in (folder.most_bytes, folder.room)
+        )
+        return min(under_cap, max(above_floor, _STRIDE_TOKENS))
+
+    def _note_evictions(self) -> None:
+        if files := self._store.take_evicted():
+            for file in files:
+                pages = (Page(file.group, name) for name in file.names)
+                self._evicted |= dict.fromkeys(pages, file.written_at + _REWRITE_SECONDS)
+            is_in_memory = self._survey.is_in_memory
+            self._evicted = {page: at for page, at in self._evicted.items() if is_in_memory(page)}
 
     def _follow_checkpoints(self, trail: Trail, reach: int) -> None:
         survey, groups = self._survey, self._cache.layout.groups
@@ -130,11 +167,13 @@ class Saver:
     def _unsaved(self, pages: list[Page]) -> list[Page]:
         return [page for page in pages if not self._store.has(*page)]
 
-    def _copy_out(self, run: _Run) -> int:
-        page_named = self._cache.pages.shelves[run.group].page_named
-        names = [n for n in run.names if n in page_named and not self._store.has(run.group, n)]
-        if not names:
-            return 0
-        contents = self._storage.copy_out(run.group, [page_named[name] for name in names])
-        self._store.write(run.group, names, contents)
-        return contents.nbytes
+    def _copy_out(self, run: _Run) -> None:
+        page_named, now = self._cache.pages.shelves[run.group].page_named, time.monotonic()
+        names = [
+            page.name
+            for page in self._unsaved([Page(run.group, name) for name in run.names])
+            if page.name in page_named and self._evicted.get(page, now) <= now
+        ]
+        if names and not self._store.is_resting:
+            contents = self._storage.copy_out(run.group, [page_named[name] for name in names])
+            self._store.write(run.group, names, contents)

@@ -5,6 +5,8 @@ is taken in by `collect`, so nothing is shared. Any file may vanish at any time;
 finds out when it next uses it.
 """
 
+import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -19,6 +21,9 @@ from .format import BadFileError, PageBytes, PageFormat
 from .news import Level, Notice, Totals
 
 READERS = 8  # Checksums and copies, not the disk, bound a single reader.
+_MOST_CHORES = 1024  # With a disk that hangs, marks would pile up without end.
+# On a full disk, every request would otherwise have all of its pages copied out for nothing.
+_REST_SECONDS = 30.0
 _T = TypeVar("_T")
 
 
@@ -27,6 +32,7 @@ class PageFile:
     path: Path
     group: int
     names: Sequence[bytes]
+    written_at: float = -math.inf  # Known only if this worker wrote it.
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,9 @@ class Store:
         self.totals, self.notices = Totals(), list[Notice]()
         self._files: dict[Path, PageFile] = {}
         self._chores: deque[_Chore] = deque()
+        self._evicted: list[PageFile] = []
         self._write_trouble: str | None = None
+        self._rests_until = 0.0
         self._writer = ThreadPoolExecutor(1, "disk-writer")
         self._readers = ThreadPoolExecutor(READERS, "disk-reader")
 
@@ -59,15 +67,20 @@ class Store:
     def is_writing(self) -> bool:
         return bool(self._chores)
 
+    @property
+    def is_resting(self) -> bool:
+        """A write has just failed, so the next would too."""
+        return time.monotonic() < self._rests_until
+
     def open(self) -> None:
         """Learn what earlier workers have left. It blocks, so it is part of loading."""
         paths: list[Path] = []
         try:
-            paths = self.folder.open()
+            self.folder.open()
         except OSError as error:
             self._note_write_trouble(error)
-            with suppress(OSError):  # What is there may still be read.
-                paths = list(self.folder.path.iterdir())
+        with suppress(OSError):  # A folder that cannot be written may still be read.
+            paths = self.folder.files()
         for path in paths:
             for number, form in enumerate(self.formats):
                 if path.name.endswith(form.suffix):
@@ -88,7 +101,7 @@ class Store:
 
     def write(self, group: int, names: Sequence[bytes], pages: PageBytes) -> None:
         form, folder = self.formats[group], self.folder
-        file = PageFile(folder.path / form.file_name(names), group, names)
+        file = PageFile(folder.path / form.file_name(names), group, names, time.monotonic())
         job = self._start(
             self._writer, lambda: folder.add(file.path.name, form.encode(names, pages))
         )
@@ -99,7 +112,8 @@ class Store:
     def mark_used(self, pages: Iterable[tuple[int, bytes]]) -> None:
         """Of these pages' files, the last will be evicted first."""
         files = (self.file_of[group].get(name) for group, name in pages)
-        if paths := [file.path for file in dict.fromkeys(files) if file]:
+        paths = [file.path for file in dict.fromkeys(files) if file]
+        if paths and len(self._chores) < _MOST_CHORES:
             self._chores.append(_Chore(self._start(self._writer, lambda: mark_used(paths))))
 
     def collect(self) -> None:
@@ -110,7 +124,12 @@ class Store:
                 self._end_write(chore, chore.file)
             else:
                 with suppress(OSError):  # At worst, those files are evicted early.
-                    self._forget(chore.future.result() or ())
+                    self._evicted += self._forget(chore.future.result() or ())
+
+    def take_evicted(self) -> list[PageFile]:
+        """The files that `collect` has found to be gone."""
+        evicted, self._evicted = self._evicted, []
+        return evicted
 
     def wait_for_a_write(self, seconds: float) -> None:
         wait([self._chores[0].future] if self._chores else [], seconds)
@@ -144,12 +163,14 @@ class Store:
         except OSError as error:
             self.totals.failed_writes += 1
             self._note_write_trouble(error)
+            if not isinstance(error, FileNotFoundError):  # That only means a clearing.
+                self._rests_until = time.monotonic() + _REST_SECONDS
             return
         self._write_trouble = None
         self.totals.written_bytes += chore.size
         self._learn(file)
         if staying is not None:
-            self._forget(self._files.keys() - staying)
+            self._evicted += self._forget(self._files.keys() - staying)
 
     def _note_write_trouble(self, error: OSError) -> None:
         """Once for each spell of it, since a full disk fails every write."""
@@ -163,13 +184,14 @@ class Store:
         self._files[file.path] = file
         self.file_of[file.group].update(dict.fromkeys(file.names, file))
 
-    def _forget(self, paths: Iterable[Path]) -> None:
-        for path in paths:
-            if file := self._files.pop(path, None):
-                file_of = self.file_of[file.group]
-                for name in file.names:
-                    if file_of.get(name) is file:
-                        del file_of[name]
+    def _forget(self, paths: Iterable[Path]) -> list[PageFile]:
+        files = [file for path in paths if (file := self._files.pop(path, None))]
+        for file in files:
+            file_of = self.file_of[file.group]
+            for name in file.names:
+                if file_of.get(name) is file:
+                    del file_of[name]
+        return files
 
     def _start(self, threads: ThreadPoolExecutor, job: Callable[[], _T]) -> Future[_T]:
         future = threads.submit(job)

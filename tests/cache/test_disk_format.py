@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import zlib
 from contextlib import suppress
 
@@ -12,14 +11,13 @@ import pytest
 from safetensors import safe_open
 
 from support.checkpoints import FIXTURES
+from support.fuzzing import rounds
 from treadle.cache.chain import TokenChain, root_digest
 from treadle.cache.disk.format import BadFileError, PageFormat
 from treadle.cache.layout import ITEM_BYTES, Layout, PagedRows
 
 SAMPLE = FIXTURES / "pages-version-1.safetensors"
 NAMES = [TokenChain(root_digest("sample", "salt"), range(48)).digest(end) for end in (16, 32, 48)]
-# Longer runs: TREADLE_FUZZ_ROUNDS=1000000 pytest tests/cache/test_disk_format.py --timeout 0
-ROUNDS = int(os.environ.get("TREADLE_FUZZ_ROUNDS", 600))
 
 
 def format_of(dtype="float16", key="sample", number=0):
@@ -111,9 +109,9 @@ def damage(data, rng):
 
 
 def test_damage_gives_an_error_and_never_other_bytes(tmp_path):
-    rng, path, form = random.Random(0), tmp_path / "damaged", format_of()
+    path, form = tmp_path / "damaged", format_of()
     sound = SAMPLE.read_bytes()
-    for _ in range(ROUNDS):
+    for rng in rounds("page files", 600):
         data = damage(sound, rng)
         path.unlink(missing_ok=True)
         path.write_bytes(data)

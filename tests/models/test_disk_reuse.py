@@ -135,3 +135,16 @@ def test_pools_give_back_every_bit(dtype, through_numpy):
         assert contents[1].tobytes().endswith(last.tobytes())
         found = pools.copy_out(number, [1, 0, 4])
         np.testing.assert_array_equal(found, [contents[1], 0 * contents[0], contents[0]])
+
+
+def test_a_copy_as_a_gpu_makes_it_never_duplicates_a_pool():
+    layout = Layout([PagedRows((2, 64), "bfloat16")] * 2)
+    pools = Pools(layout)
+    pools.is_on_cpu = False
+    pools.resize(Resize(0, 256, {}))
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    for pages in ([3], [9, 200]):
+        pools.copy_in(0, pages, pools.copy_out(0, pages))
+    assert mx.get_peak_memory() - before < pools.arrays[0].nbytes / 8

@@ -2,25 +2,29 @@
 
 import errno
 import random
+import shutil
 import threading
+from types import SimpleNamespace
 
 import pytest
 
-from support.disks import bytes_in, page_files, simulated_rig
+from support.disks import SimulatedStorage, bytes_in, page_files, simulated_rig
 from support.engines import tokens_of
 from support.simulation import LAYOUTS, VOCABULARY, true_reply
-from treadle.cache.disk import folder, format, saving
+from treadle.cache.disk import folder, format, saving, store
 from treadle.cache.disk.format import PageFormat
 from treadle.cache.layout import Layout
 from treadle.scheduler import gate
+from treadle.scheduler.jobs import Submit
 from treadle.scheduler.messages import Cancel, ClearCache
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 
 @pytest.fixture(autouse=True)
-def small_files(monkeypatch):
+def small_files_at_once(monkeypatch):
     monkeypatch.setattr(format, "_MOST_PAGES", 4)
+    monkeypatch.setattr(saving, "_SHARE_OF_STEPS", 1e9)  # A simulated step takes no time.
 
 
 @pytest.fixture
@@ -42,6 +46,12 @@ def hit(rig, prompt, max_tokens=3, **fields):
     assert tokens_of(outputs) == true_reply(prompt, max_tokens)
     rig.flush()
     return outputs[-1].cached_tokens
+
+
+def pass_time(monkeypatch, seconds):
+    now = store.time.monotonic
+    for module in (saving, store):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now() + seconds))
 
 
 @every_layout
@@ -208,8 +218,13 @@ def test_a_full_disk_is_logged_once_and_made_up_for_later(tmp_path, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(folder, "_write", write_half)
         hit(rig, prompt)
+        failed = rig.totals.failed_writes
+        hit(rig, prompt)
+        assert rig.totals.failed_writes == failed > 0
     assert rig.reasons("disk cache cannot write") == ["No space left on device"]
-    assert {path.name for path in tmp_path.rglob("*")} == {folder.key_of("full"), "model", "ledger"}
+    left = {folder.key_of("full"), "treadle-model", "treadle-ledger"}
+    assert {path.name for path in tmp_path.rglob("*")} == left
+    pass_time(monkeypatch, 30)
     hit(rig, prompt)
     assert hit(simulated_rig(tmp_path), prompt) == 288
 
@@ -250,6 +265,58 @@ def test_under_the_cap_a_text_keeps_its_start(tmp_path):
         hit(rig, text(seed, 400))
     assert bytes_in(tmp_path) <= cap
     assert 300 < hit(simulated_rig(tmp_path), prompt) < 1500
+
+
+def test_above_the_floor_a_text_keeps_its_start(tmp_path, monkeypatch):
+    usage = lambda _: SimpleNamespace(free=2**20 + 100_000 - bytes_in(tmp_path))  # noqa: E731
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    monkeypatch.setattr(format, "_MOST_PAGES", 32)
+    monkeypatch.setattr(saving, "_MOST_SHARE_OF_ROOM", 1 / 2)  # Files this small waste much.
+    hit(simulated_rig(tmp_path, free_floor=2**20), prompt := text(0, 4000))
+    assert 1500 < hit(simulated_rig(tmp_path), prompt) < 1700
+
+
+def test_chats_that_the_cap_cannot_hold_are_not_written_again_at_each_turn(tmp_path, monkeypatch):
+    rig, chats = simulated_rig(tmp_path, most_bytes=60_000), [text(seed, 320) for seed in range(4)]
+    for turn in range(3):
+        for chat in chats:
+            chat += text(turn, 16)
+            hit(rig, chat)
+    assert rig.totals.written_bytes == 4 * 23 * 512
+    pass_time(monkeypatch, 3600)
+    hit(rig, chats[0])
+    assert hit(simulated_rig(tmp_path), chats[0]) == 352
+
+
+def test_files_that_others_delete_are_forgotten(tmp_path):
+    rig = simulated_rig(tmp_path, most_bytes=200_000, budget=8000)
+    other = folder.Folder(tmp_path, folder.key_of("other"), "other", 0, 0)
+    for seed in range(30):
+        hit(rig, text(seed, 64))
+        other.open()  # It evicts everything, so this worker never has to.
+    assert len(rig.gate._store.file_of[0]) <= 4 * 4
+    assert len(rig.gate._saver._evicted) <= 8000 // 512
+
+
+def test_slow_copies_take_a_tenth_of_the_steps_time_and_the_rest_waits(tmp_path, monkeypatch):
+    def copy_out(*arguments, real=SimulatedStorage.copy_out):
+        copies.append(arguments)
+        return real(*arguments)
+
+    copies, rig = [], simulated_rig(tmp_path)
+    rig.gate._scheduler.add(Submit(id=-1, prompt=[1], max_tokens=10**6))
+    monkeypatch.setattr(saving, "_SHARE_OF_STEPS", 0)
+    rig.ask(prompt := text(0, 641), 1)
+    monkeypatch.undo()
+    monkeypatch.setattr(SimulatedStorage, "copy_out", copy_out)
+    monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: len(copies)))
+    for _ in range(25):
+        rig.gate.advance(1, is_streaming=True)
+    assert len(copies) == 3  # Of a second each.
+    rig.commands.put(Cancel(-1))
+    while not rig.gate._saver.is_done:
+        rig.turn()
+    assert hit(simulated_rig(tmp_path), prompt) == 640
 
 
 @pytest.mark.parametrize(("seed", "layout"), list(enumerate(LAYOUTS)))
