@@ -20,7 +20,9 @@ from .capacity import Capacity
 
 _TIME_TO_SPEAK = 0.25  # A newcomer cannot be dropped sooner.
 _LINGER_SECONDS = 2.0
-_WRITE_BYTES = 2**16
+_TIME_TO_TIDY = 0.5  # For hypercorn, once the socket has ended.
+_CHUNK_BYTES = 2**16
+_CHUNKS_AHEAD = 2
 _log = structlog.get_logger()
 
 
@@ -35,6 +37,20 @@ class Connection:
         self.heard_at = trio.current_time()
         self.may_be_sending = False  # Its client was refused, perhaps in the middle of a body.
         self._remnant: trio.socket.SocketType | None = None
+        self._arrivals, self._unread = trio.open_memory_channel[bytes](_CHUNKS_AHEAD)
+        self._attention = trio.CancelScope()
+
+    async def run(self, serve: Callable[["Connection"], Awaitable[None]]) -> None:
+        """Hypercorn stops reading at the first byte after a request, be it a stray line break.
+
+        It would then miss a hang-up and wait for ever. So we read ahead, and cancel it if need be.
+        """
+        with self._attention:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._read_ahead)
+                await serve(self)
+                nursery.cancel_scope.cancel()
+        await self._linger()
 
     def admit(self) -> None:
         """Count the current request, which has now arrived whole."""
@@ -46,22 +62,18 @@ class Connection:
         """Have hypercorn close it as soon as it is idle, and not wait for another request."""
         await self.context.terminated.set()
 
-    async def receive_some(self, most: int) -> bytes | bytearray:
-        data = b""
-        try:
-            return (data := await self._stream.receive_some(most))
-        finally:
-            if not data:
-                await self.wind_up()
+    async def receive_some(self, _most: int) -> bytes:
+        return await anext(self._unread, b"")
 
     async def send_all(self, data: bytes) -> None:
         """Hypercorn shields its writes, so only this can end one to a reader that has stalled."""
-        for start in range(0, len(data), _WRITE_BYTES):
-            with trio.move_on_after(limits.STALLED_READER_SECONDS) as patience:
-                await self._stream.send_all(data[start : start + _WRITE_BYTES])
-            if patience.cancelled_caught:
-                self.drop()
-                raise trio.BrokenResourceError
+        try:
+            for start in range(0, len(data), _CHUNK_BYTES):
+                with trio.fail_after(limits.STALLED_READER_SECONDS):
+                    await self._stream.send_all(data[start : start + _CHUNK_BYTES])
+        except (trio.TooSlowError, trio.BrokenResourceError):
+            self.drop()
+            raise trio.BrokenResourceError from None
 
     async def aclose(self) -> None:
         if self.may_be_sending and not self._remnant:
@@ -69,16 +81,29 @@ class Connection:
                 self._remnant = self.socket.dup()
         await self._stream.aclose()
 
-    async def linger(self) -> None:
-        """Closing with bytes unread would reset the connection, and the refusal could be lost."""
-        with suppress(OSError, trio.ClosedResourceError), trio.move_on_after(_LINGER_SECONDS):
-            while self._remnant and await self._remnant.recv(_WRITE_BYTES):
-                pass
-
     def drop(self) -> None:
         self.socket.close()
         if self._remnant:
             self._remnant.close()
+        self._give_notice()
+
+    async def _read_ahead(self) -> None:
+        with self._arrivals:
+            with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                while data := await self._stream.receive_some(_CHUNK_BYTES):
+                    await self._arrivals.send(bytes(data))
+            await self.wind_up()
+        self._give_notice()
+
+    def _give_notice(self) -> None:
+        deadline = trio.current_time() + _TIME_TO_TIDY
+        self._attention.deadline = min(self._attention.deadline, deadline)
+
+    async def _linger(self) -> None:
+        """Closing with bytes unread would reset the connection, and the refusal could be lost."""
+        with suppress(OSError, trio.ClosedResourceError), trio.move_on_after(_LINGER_SECONDS):
+            while self._remnant and await self._remnant.recv(_CHUNK_BYTES):
+                pass
 
     def _release(self) -> None:
         self.requests -= 1
@@ -128,11 +153,8 @@ class Connections:
     async def _attend(self, connection: Connection) -> None:
         current_connection.set(connection)
         try:
-            await self._serve(connection)
-            await connection.linger()
-        except (
-            Exception
-        ) as error:  # Whatever one client's bytes do to hypercorn, the port stays up.
+            await connection.run(self._serve)
+        except Exception as error:  # Whatever a client's bytes do to hypercorn, the port stays up.
             _log.warning("a connection failed", reason=repr(error))
         finally:
             connection.drop()

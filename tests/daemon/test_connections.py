@@ -5,7 +5,6 @@ import random
 import socket
 import sys
 
-import httpx
 import psutil
 import pytest
 
@@ -14,6 +13,7 @@ from treadle.daemon.errors import UserError
 from treadle.daemon.web.listeners import listen_on_port
 
 ENDLESS = {"prompt": [5], "max_tokens": 29_000, "ignore_eos": True}
+HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 EVERY_SLOT = ENDLESS | {"n": 64, "priority": -2}
 
 
@@ -37,6 +37,31 @@ def test_a_hang_up_stops_the_work(daemon, stage, stream):
     with daemon.send_raw("/v1/completions", body | {"stream": stream}):
         eventually(lambda: daemon.status()["computed_tokens"] > before + 10)
     assert wait_until_idle(daemon)["computed_tokens"] - before < 29_000
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("more", [b"\r\n", HEALTH], ids=["line break", "next request"])
+def test_a_hang_up_is_seen_behind_further_bytes(daemon, more, stream):
+    before = wait_until_idle(daemon)["computed_tokens"]
+    connections = psutil.Process(daemon.process.pid).net_connections
+    with daemon.send_raw("/v1/completions", ENDLESS | {"stream": stream}) as connection:
+        eventually(lambda: daemon.status()["running"])
+        [held] = [each.fd for each in connections() if each.raddr == connection.getsockname()]
+        connection.sendall(more)
+    eventually(lambda: held not in [each.fd for each in connections("all")], seconds=10)
+    assert wait_until_idle(daemon)["computed_tokens"] - before < 29_000
+
+
+def test_requests_may_be_pipelined_and_may_ask_before_they_send_a_body(daemon):
+    head = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\n"
+    with socket.create_connection(("127.0.0.1", daemon.port), 30) as connection:
+        connection.sendall(head + b"Content-Length: 14\r\n\r\n")
+        assert connection.recv(1000).startswith(b"HTTP/1.1 100")
+        last = HEALTH.replace(b"Host", b"Connection: close\r\nHost")
+        connection.sendall(b'{"prompt":"a"}' + HEALTH + last)
+        answers = connection.makefile("rb").read()
+    assert answers.count(b"HTTP/1.1 200") == 3
+    assert answers.endswith(b'{"status":"ok"}')
 
 
 def test_a_hang_up_in_the_queue_computes_nothing(daemon):
@@ -76,12 +101,6 @@ def test_a_waiting_stream_gets_heartbeats(daemon):
             assert [next(lines) for _ in range(4)] == [": keep-alive"] * 4
             blocker.shutdown(socket.SHUT_RDWR)
             assert list(lines)[-1] == "data: [DONE]"
-
-
-def test_the_server_closes_when_asked_to(daemon):
-    with socket.create_connection(("127.0.0.1", httpx.URL(daemon.url).port), 30) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
-        assert connection.makefile("rb").read().endswith(b'{"status":"ok"}')
 
 
 def test_early_refusals_leave_nothing_behind(daemon):
