@@ -136,11 +136,11 @@ class Registry:
             await self.changes.until(lambda: self.slots.get(name) is not slot)
 
     async def drain(self) -> None:
-        """Refuse new requests, and wait for those under way."""
+        """Refuse new requests, and wait for those under way to be read to their end."""
         self._is_closing = True
         self.changes.announce()
         slots = self.slots.values()
-        await self.changes.until(lambda: not any(slot.model and slot.is_busy for slot in slots))
+        await self.changes.until(lambda: not any(slot.is_answering for slot in slots))
 
     def close(self) -> None:
         self._is_closing = True

@@ -60,6 +60,11 @@ class Slot:
         return any(not exchange.has_generated for exchange in self._claims)
 
     @property
+    def is_answering(self) -> bool:
+        """A reader can be far behind the worker."""
+        return bool(self.model and (self.model.flights or self._claims))
+
+    @property
     def used_at(self) -> float:
         return self.model.used_at if self.model else math.inf
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -11,6 +12,8 @@ from support.daemons import INSTALLED, eventually, is_gone, logged, serving
 
 pytestmark = pytest.mark.xdist_group("service")
 LENGTH = 80
+# About 1 MB, which is far more than a UNIX socket holds. TCP would take megabytes to fill.
+FLOOD = {"prompt": [5], "max_tokens": 70, "n": 16, "logprobs": 20, "ignore_eos": True}
 
 
 def own_daemon(model, **options):
@@ -126,7 +129,11 @@ def test_a_worker_that_cannot_restart_fails_requests_but_not_the_daemon(tiny, fa
 
 
 def test_sigterm_lets_streams_finish_and_refuses_new_ones(tiny, faults):
-    with own_daemon(tiny, env=faults, config="drain_seconds = 50") as daemon:
+    with (
+        own_daemon(tiny, env=faults, config="drain_seconds = 50") as daemon,
+        daemon.send_raw("/v1/completions", FLOOD | {"stream": True}, control=True) as behind,
+    ):
+        eventually(lambda: daemon.status()["requests"] == 1)
         (stream,) = slowed_streams(daemon, 1)
         daemon.process.terminate()
         eventually(lambda: "shutting down" in daemon.http.get("/health").text)
@@ -134,16 +141,17 @@ def test_sigterm_lets_streams_finish_and_refuses_new_ones(tiny, faults):
             daemon.chat()
         (daemon.home / "slow").unlink()
         assert len(read(stream)[1]) == LENGTH
+        with pytest.raises(subprocess.TimeoutExpired):
+            daemon.process.wait(2)  # The worker is done, but one reader is not.
+        assert b"data: [DONE]\n" in behind.makefile("rb")
         assert daemon.process.wait(40) == 0
         assert not (daemon.home / "control.sock").exists()
 
 
 def test_a_stalled_reader_cannot_hold_up_the_exit(tiny):
-    # About 1 MB, which is far more than a UNIX socket holds. TCP would take megabytes to fill.
-    flood = {"prompt": [5], "max_tokens": 70, "n": 16, "logprobs": 20, "ignore_eos": True}
     with (
         own_daemon(tiny, config="drain_seconds = 0.5") as daemon,
-        daemon.send_raw("/v1/completions", flood | {"stream": True}, control=True),
+        daemon.send_raw("/v1/completions", FLOOD | {"stream": True}, control=True),
         ThreadPoolExecutor() as threads,
     ):
         eventually(lambda: daemon.status()["requests"] == 1)
