@@ -26,6 +26,7 @@ TOKENS_PAST_CONTEXT = 2**15  # Counted all the same, so that a client learns how
 TOKENS_OF_ALL_CHOICES = 2**22  # A worker holds the prompt once for each choice.
 TEMPLATE_SECONDS = 0.5  # Of CPU time.
 TEMPLATE_SECONDS_AN_ITEM = 0.005  # More for each message and tool.
+TEMPLATE_SECONDS_A_VALUE = 0.0002  # And for each value in them: some templates spell out each.
 TEMPLATE_SECONDS_AT_MOST = 30.0
 
 # Its share of a model. Further choices give way to other requests.
@@ -42,4 +43,5 @@ RETRY_AFTER_SECONDS = 1
 # Slow clients.
 IDLE_SECONDS = 120.0  # Longer than clients keep idle connections, so that they close first.
 BODY_SECONDS = 60.0
+BODY_BYTES_A_SECOND = 2**15  # So many bytes earn a second more.
 STALLED_READER_SECONDS = 600.0

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import jinja2
 from jinja2 import nodes
@@ -99,6 +99,22 @@ def compile_template(source: str) -> jinja2.Template:
 def render(template: jinja2.Template, variables: dict[str, Any], seconds: float) -> str:
     _timer.set(_Timer(seconds))
     return template.render(variables)
+
+
+def seconds_allowed(items: list[Any]) -> float:
+    """For a render of these messages and tools."""
+    seconds = limits.TEMPLATE_SECONDS + len(items) * limits.TEMPLATE_SECONDS_AN_ITEM
+    level = items
+    while level and seconds < limits.TEMPLATE_SECONDS_AT_MOST:
+        level = [value for each in level for value in _values_in(each)]
+        seconds += len(level) * limits.TEMPLATE_SECONDS_A_VALUE
+    return min(seconds, limits.TEMPLATE_SECONDS_AT_MOST)
+
+
+def _values_in(data: object) -> Iterable[object]:
+    if isinstance(data, dict):
+        return cast(dict[str, object], data).values()
+    return cast(list[object], data) if isinstance(data, list) else ()
 
 
 def _end_idle_loops(tree: nodes.Template) -> None:

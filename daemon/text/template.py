@@ -6,11 +6,10 @@ from typing import cast
 import jinja2
 
 from ...models.checkpoint.folder import CheckpointError, Json, read_json
-from .. import limits
 from ..errors import RequestError
 from .conversation import joined
 from .encoding import NO_TERMS, Terms
-from .sandbox import RunawayError, compile_template, render
+from .sandbox import RunawayError, compile_template, render, seconds_allowed
 from .tokenizer import Tokenizer
 
 _OWN_VARIABLES = {"messages", "tools", "documents", "add_generation_prompt"}
@@ -88,9 +87,7 @@ class ChatTemplate:
 
     def _render(self, variables: Json) -> str:
         fixed = {"tools": None, "documents": None, "add_generation_prompt": True}
-        items = len(variables["messages"]) + len(variables["tools"] or ())
-        seconds = limits.TEMPLATE_SECONDS + items * limits.TEMPLATE_SECONDS_AN_ITEM
-        seconds = min(seconds, limits.TEMPLATE_SECONDS_AT_MOST)
+        seconds = seconds_allowed([*variables["messages"], *(variables["tools"] or ())])
         return render(self._template, self._special_tokens | fixed | variables, seconds)
 
     def _probe(self, messages: list[Json], tools: list[Json] | None = None) -> str:

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import time
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -58,8 +59,10 @@ async def _read_body() -> bytes:
                 connection.capacity.body_bytes.take(len(chunk))
             exchange.json.add(chunk)
             chunks.append(chunk)
+            patience.deadline += len(chunk) / limits.BODY_BYTES_A_SECOND
     if patience.cancelled_caught:
-        message = f"the body did not arrive within {limits.BODY_SECONDS:g} s"
+        seconds = time.monotonic() - exchange.started_at
+        message = f"only {exchange.body_bytes:,} bytes of the body arrived in {seconds:.0f} s"
         raise RequestError(message, status=408)
     connection.admit()
     return b"".join(chunks).removeprefix(codecs.BOM_UTF8)

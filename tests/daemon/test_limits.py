@@ -2,10 +2,10 @@
 
 import json
 import socket
+import time
 from contextlib import ExitStack, suppress
 
 import anthropic
-import httpx
 import msgspec
 import openai
 import psutil
@@ -97,7 +97,7 @@ EXCESSES = {
 
 
 def connect(daemon):
-    return socket.create_connection(("127.0.0.1", httpx.URL(daemon.url).port), 40)
+    return socket.create_connection(("127.0.0.1", daemon.port), 40)
 
 
 def wait_until_idle(daemon):
@@ -191,9 +191,14 @@ def test_silent_and_slow_clients_cannot_use_up_the_descriptors(confined):
                 (last := stack.enter_context(connect(confined))).sendall(start)
                 if (number, start) == (0, b""):
                     first = last
+        steady, body = stack.enter_context(connect(confined)), b'"prompt": "a"}'.ljust(999_996)
+        steady.sendall(head.replace(b": 9", b": 999999") + body)
         assert confined.chat(max_tokens=1).choices
         assert first.recv(1) == b""
         assert last.recv(100).startswith(b"HTTP/1.1 408")
+        time.sleep(0.5)  # By now the steady one's first allowance has run out too.
+        steady.sendall(b"  ")
+        assert steady.recv(100).startswith(b"HTTP/1.1 200")
     assert "cannot accept" not in confined.output
 
 

@@ -3,7 +3,7 @@
 import jinja2
 import pytest
 
-from treadle.daemon.text.sandbox import RunawayError, compile_template, render
+from treadle.daemon.text.sandbox import RunawayError, compile_template, render, seconds_allowed
 
 GROW = "{% set n = namespace(v=START) %}{% for _ in range(99) %}{% set n.v = NEXT %}{% endfor %}"
 
@@ -49,3 +49,12 @@ def test_a_loop_ends_early_only_if_the_rest_of_it_would_do_nothing(body, turns):
     expected = jinja2.Template(source).render(items=range(9))
     assert render(compile_template(source), {"items": items}, 30) == expected
     assert 9 - len(list(items)) == turns
+
+
+def test_the_time_allowed_grows_with_what_a_template_may_spell_out():
+    def call(rows):
+        return {"tool_calls": [{"arguments": {"rows": [{"a": 1, "b": "x"}] * rows}}]}
+
+    assert seconds_allowed([]) == 0.5
+    assert seconds_allowed([call(5000)]) - seconds_allowed([call(0)]) == pytest.approx(3)
+    assert seconds_allowed([call(10**5)]) == 30
