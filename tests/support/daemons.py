@@ -70,7 +70,7 @@ def is_gone(pid):
 def short_home():
     """pytest's own folders can be too long for a socket's path."""
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
-        yield Path(home)
+        yield Path(home).resolve()  # On macOS, /tmp is a link.
 
 
 class Daemon:
