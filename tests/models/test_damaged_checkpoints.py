@@ -1,11 +1,6 @@
-"""Whatever is done to a checkpoint, it loads or is refused in one line, in bounded memory.
-
-For a longer search: FUZZ_ROUNDS=1000 FUZZ_SEED=1 pytest tests/models/test_damaged_checkpoints.py
-"""
+"""Whatever is done to a checkpoint, it loads or is refused in one line, in bounded memory."""
 
 import json
-import os
-import random
 import shutil
 import struct
 import tracemalloc
@@ -18,6 +13,7 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 
 from support.checkpoints import NAMES, copy_checkpoint, folder_of
+from support.fuzzing import rounds
 from support.gguf_files import GGUF_NAMES, file_of
 from treadle.daemon.serving.profile import read_profile
 from treadle.models.checkpoint.folder import CheckpointError, gguf_parts, read_json
@@ -26,7 +22,6 @@ from treadle.models.checkpoint.gguf.header import Header, read_header
 from treadle.models.checkpoint.outline import Outline
 from treadle.models.load import build_model, load_model
 
-ROUNDS, SEED = int(os.environ.get("FUZZ_ROUNDS", 12)), os.environ.get("FUZZ_SEED", "0")
 MOST_BYTES = 2**27
 ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 2, 3, 7, 33, 1000, 2**20, 2**24, 2**31, 2**63, 10**30, 10**400),
@@ -43,10 +38,8 @@ GGUF_VALUES = [
 ODD_NUMBERS = [0, 1, 2, 31, 255, 2**16, 2**24, 2**31, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
 
 
-def rounds(names, times=1):
-    for number in range(ROUNDS * times):
-        chance = random.Random(f"{SEED} {number}")
-        yield chance.choice(names), chance
+def victims(names, count=12):
+    return ((chance.choice(names), chance) for chance in rounds("checkpoints", count))
 
 
 @contextmanager
@@ -91,7 +84,7 @@ def damage(data, header_bytes, chance):
 
 def test_configs(tmp_path):
     refusals = []
-    for name, chance in rounds(NAMES, times=3):
+    for name, chance in victims(NAMES, 36):
         config = read_json(folder_of(name) / "config.json")
         change = spoil(config, chance)
         (tmp_path / "config.json").write_text(json.dumps(config))
@@ -103,7 +96,7 @@ def test_configs(tmp_path):
 
 def test_the_files_of_a_folder(tmp_path):
     refusals = []
-    for name, chance in rounds(NAMES):
+    for name, chance in victims(NAMES):
         shutil.rmtree(tmp_path / name, ignore_errors=True)
         folder = copy_checkpoint(name, tmp_path / name)
         files = sorted({*folder.glob("*.*")} - {folder / "reference.json"})
@@ -126,7 +119,7 @@ def test_the_files_of_a_folder(tmp_path):
 
 def test_the_bytes_of_a_gguf_file(tmp_path):
     refusals = []
-    for name, chance in rounds([name for name in GGUF_NAMES if name != "qwen3moe"]):
+    for name, chance in victims([name for name in GGUF_NAMES if name != "qwen3moe"]):
         start = min(entry.start for entry in read_header([file_of(name)]).entries.values())
         file = tmp_path / "damaged.gguf"
         file.write_bytes(damage(file_of(name).read_bytes(), start, chance))
@@ -139,7 +132,7 @@ def test_the_bytes_of_a_gguf_file(tmp_path):
 
 def test_what_a_sound_gguf_header_may_say(tmp_path):
     refusals = []
-    for name, chance in rounds(GGUF_NAMES):
+    for name, chance in victims(GGUF_NAMES):
         file = file_of(name)
         header = read_header(list(map(file.with_name, gguf_parts(file.name))))
         entry = chance.choice(list(header.entries.values()))
