@@ -107,7 +107,8 @@ class DiskGate(Gate):
         self._unheard.add(request.id)
         is_scoring = request.score_prompt and request.prompt_scores < len(request.prompt) - 1
         limit = request.prompt_scores if is_scoring else len(chain) - 1
-        if restore := self._restorer.look_up(chain, limit):
+        is_disk_stuck = self._restorer.longest_read_seconds >= _LONGEST_WAIT_SECONDS
+        if not is_disk_stuck and (restore := self._restorer.look_up(chain, limit)):
             arrival = _Arrival(request, restore, self._restorer.start(restore))
             self._arrivals[request.id] = self._held[request.id] = arrival
         else:

@@ -2,12 +2,14 @@
 
 import struct
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Generic, TypeVar
 
 import msgspec
 from msgspec import Struct, field
 
 from ..cache.disk.news import Notice, Totals
+from ..models.drafters.kinds import LOOKUP, OFF
 from .jobs import Output, Submit
 
 
@@ -31,6 +33,11 @@ class Load(Struct, tag=True, frozen=True, kw_only=True):
     draft_depth: int | None = None  # None adapts it.
     use_kernels: bool = True
     wire_memory: bool = False
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        """The model's folder, and then its drafter's, if that has one."""
+        return [Path(self.folder), *([] if self.draft in (OFF, LOOKUP) else [Path(self.draft)])]
 
 
 class Cancel(Struct, tag=True, frozen=True):

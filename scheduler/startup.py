@@ -39,9 +39,8 @@ def start_engine(order: Load) -> tuple[Engine, Ready]:
     device, folder = open_device(), Path(order.folder)
     grammars = Grammars(folder)
     model = load_model(folder, through_numpy=device.prefers_numpy)
-    draft, folders = order.draft, [folder]
-    if draft not in (OFF, LOOKUP):
-        folders.append(Path(draft))
+    draft, folders = order.draft, order.checkpoints
+    if len(folders) > 1:
         weights = Weights(read_tensors(folders[1]), through_numpy=device.prefers_numpy)
         model = build_drafter(model, folder, folders[1], weights)
     mx.clear_cache()

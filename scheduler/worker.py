@@ -13,7 +13,6 @@ import threading
 import time
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
@@ -22,7 +21,6 @@ from msgspec.structs import replace
 
 from ..models.checkpoint.folder import CheckpointError
 from ..models.checkpoint.identity import stamp
-from ..models.drafters.kinds import LOOKUP, OFF
 from .disk import open_gate
 from .engine import Engine
 from .gate import Gate
@@ -150,13 +148,9 @@ class _Worker:
 
 
 def _load(order: Load, link: _Link) -> tuple[Engine, Gate, Ready]:
-    checkpoints = [
-        Path(order.folder),
-        *([] if order.draft in (OFF, LOOKUP) else [Path(order.draft)]),
-    ]
-    before = stamp(checkpoints)
+    before = stamp(order.checkpoints)
     engine, ready = start_engine(order)
-    if order.disk and stamp(checkpoints) == before:
+    if order.disk and stamp(order.checkpoints) == before:
         numerics = f"{ready.backend} {ready.operations}"
         return engine, open_gate(order.disk, engine, numerics, link.wake), ready
     if order.disk:  # Old weights in memory would leave their pages under the new ones' name.

@@ -41,6 +41,7 @@ class _Read:
     restore: Restore
     names: list[bytes]
     future: Future[PageBytes]
+    began_at: float
 
 
 class Restorer:
@@ -56,6 +57,12 @@ class Restorer:
     @property
     def can_go_on(self) -> bool:
         return any(read.future.done() for read in self._reads.values())
+
+    @property
+    def longest_read_seconds(self) -> float:
+        """Of the reads that have yet to end."""
+        now, reads = time.monotonic(), self._reads.values()
+        return max((now - read.began_at for read in reads if not read.future.done()), default=0.0)
 
     def look_up(self, chain: TokenChain, limit: int) -> Restore | None:
         """None if the disk adds nothing to what memory has of the first `limit` tokens."""
@@ -141,7 +148,8 @@ class Restorer:
             while restore.unread and room > 0 and restore.unread[0][0] not in self._reads:
                 file, names = restore.unread.popleft()
                 if names := [name for name in names if name not in shelves[file.group].page_named]:
-                    self._reads[file] = _Read(restore, names, self._store.read(file, names))
+                    future = self._store.read(file, names)
+                    self._reads[file] = _Read(restore, names, future, time.monotonic())
                     restore.reads_under_way += 1
                     room -= len(file.names) * groups[file.group].page_bytes
             if not restore.unread and not restore.reads_under_way:

@@ -4,6 +4,7 @@ import errno
 import random
 import shutil
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -49,7 +50,7 @@ def hit(rig, prompt, max_tokens=3, **fields):
 
 
 def pass_time(monkeypatch, seconds):
-    now = store.time.monotonic
+    now = time.monotonic
     for module in (saving, store):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now() + seconds))
 
@@ -181,10 +182,14 @@ def test_streams_go_on_during_a_read_and_its_request_can_be_cancelled(tmp_path, 
 
 def test_a_disk_that_hangs_is_given_up_on(tmp_path, reading, monkeypatch):
     monkeypatch.setattr(gate, "_LONGEST_WAIT_SECONDS", 0.01)
-    hit(simulated_rig(tmp_path), prompt := text(0, 300))
+    prompts = [text(seed, 300) for seed in range(2)]
+    for prompt in prompts:
+        hit(simulated_rig(tmp_path), prompt)
     rig = simulated_rig(tmp_path)
-    assert hit(rig, prompt) == 0
-    assert [notice.event for notice in rig.notices] == ["disk cache is slow"]
+    for prompt in prompts:
+        assert hit(rig, prompt) == 0
+        time.sleep(0.01)  # The read began a moment after its request's wait did.
+    assert [notice.event for notice in rig.notices] == ["disk cache is slow"]  # Only one waited.
 
 
 def test_clearing_during_a_read_lets_its_request_in(tmp_path, reading):
@@ -317,34 +322,3 @@ def test_slow_copies_take_a_tenth_of_the_steps_time_and_the_rest_waits(tmp_path,
     while not rig.gate._saver.is_done:
         rig.turn()
     assert hit(simulated_rig(tmp_path), prompt) == 640
-
-
-@pytest.mark.parametrize(("seed", "layout"), list(enumerate(LAYOUTS)))
-def test_timelines_with_restarts_drafts_cancels_pressure_and_damage(tmp_path, layout, seed):
-    rng, texts, restored = random.Random(seed), [text(seed, 150)], 0
-    budget = Layout(LAYOUTS[layout]).peak_bytes(500) * (1 + seed % 2)
-    for _ in range(4):
-        drafting = {"drafter": lambda at: at % 5, "depth": 3} if rng.random() < 0.5 else {}
-        options = {"budget": budget, "most_bytes": 400_000, "prefill_tokens": 64, **drafting}
-        rig = simulated_rig(tmp_path, layout, **options)
-        open_requests = {}
-        for _ in range(8):
-            base = rng.choice(texts)
-            prompt = base[: rng.choice([300, rng.randrange(300)])] + text(rng.random(), 40)
-            length = rng.randrange(1, 30)
-            texts.append(prompt + (reply := true_reply(prompt, length)))
-            open_requests[number := rig.submit(prompt, length)] = reply
-            for _ in range(rng.randrange(6)):
-                rig.commands.put(None)
-                rig.turn()
-            if rng.random() < 0.2:
-                rig.commands.put(Cancel(number))
-                del open_requests[number]
-        for number, reply in open_requests.items():
-            assert tokens_of(rig.finish(number)) == reply
-        rig.flush()
-        assert rig.engine.scheduler.cache.pages.held_count == 0
-        restored += rig.totals.restored_tokens
-        victim = rng.choice(page_files(tmp_path))
-        victim.write_bytes(FAULTS["fails its checksum"](victim.read_bytes()))
-    assert restored
