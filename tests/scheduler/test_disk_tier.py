@@ -277,8 +277,8 @@ def test_above_the_floor_a_text_keeps_its_start(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", usage)
     monkeypatch.setattr(format, "_MOST_PAGES", 32)
     monkeypatch.setattr(saving, "_MOST_SHARE_OF_ROOM", 1 / 2)  # Files this small waste much.
-    hit(simulated_rig(tmp_path, free_floor=2**20), prompt := text(0, 4000))
-    assert 1500 < hit(simulated_rig(tmp_path), prompt) < 1700
+    hit(rig := simulated_rig(tmp_path, free_floor=2**20), prompt := text(0, 4000))
+    assert hit(simulated_rig(tmp_path), prompt) == rig.totals.written_bytes // 32 > 1500
 
 
 def test_chats_that_the_cap_cannot_hold_are_not_written_again_at_each_turn(tmp_path, monkeypatch):
