@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -37,6 +38,11 @@ class WorkerProcess:
         self._fell_silent = trio.Event()
         self._killed_because: str | None = None
         self.last_words = ""
+
+    @property
+    def has_crashed(self) -> bool:
+        """Whether it has died of a fault of its own."""
+        return self._process.returncode not in (None, -signal.SIGKILL)
 
     def send(self, command: Command) -> None:
         """Never waits, so that a task that is being cancelled can still call it."""

@@ -8,10 +8,12 @@ import structlog
 import trio
 from msgspec.structs import replace
 
+from ...models.drafters.kinds import LOOKUP, OFF
 from ...scheduler.messages import CacheCleared, Flush, Load, Ready, Refused, Report
 from .. import metrics
 from ..settings import Settings
 from .changes import Changes
+from .drafter import AUTO
 from .model import LoadedModel
 from .process import WorkerProcess, start_worker
 
@@ -49,6 +51,11 @@ class Supervisor:
                     failure = await self._use(worker, first_ready)
             except OSError as error:
                 failure = _FailedStart(f"its worker cannot be started: {error}")
+            if failure and not self._model:
+                # A lookup has no files, so it is never why a checkpoint is refused.
+                may_be_drafting = not failure.is_final or self._order.draft != LOOKUP
+                if may_be_drafting and self._give_up_drafting(failure.reason):
+                    continue
             failed_starts = failed_starts + 1 if failure else 0
             if failure:
                 if failure.is_final or not self._model or failed_starts == _MOST_FAILED_STARTS:
@@ -88,7 +95,17 @@ class Supervisor:
         )
         if trio.current_time() - attached_at > _STEADY_SECONDS:
             self._pause = 0.0
+        elif worker.has_crashed:
+            self._give_up_drafting(f"its worker crashed soon after starting: {worker.last_words}")
         return None
+
+    def _give_up_drafting(self, reason: str) -> bool:
+        """A drafter that nobody asked for must not cost the model. False if there is none."""
+        if self._order.draft == OFF or self._settings.of_model(self._name).draft != AUTO:
+            return False
+        _log.warning("drafting turned off", model=self._name, reason=reason)
+        self._order = replace(self._order, draft=OFF)
+        return True
 
     async def _flush(self, model: LoadedModel, worker: WorkerProcess) -> None:
         if self._order.disk:

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 if "treadle.scheduler.worker" in sys.orig_argv:
+    from treadle.scheduler.drafting import Drafting
     from treadle.scheduler.policy import Scheduler
 
     home = Path(os.environ["TREADLE_HOME"])
@@ -27,3 +28,5 @@ if "treadle.scheduler.worker" in sys.orig_argv:
         return settle(self, *arguments)
 
     Scheduler.add, Scheduler.settle = faulty_add, faulty_settle
+    if faulty := os.environ.get("FAULTY_DRAFTING"):  # The name of a method.
+        setattr(Drafting, faulty, lambda *_, **__: sys.exit("drafting is broken"))
