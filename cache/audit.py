@@ -31,7 +31,8 @@ def _audit_shelf(cache: PrefixCache, shelf: Shelf) -> None:
         and len(shelf.page_named) == len(shelf.name_of),
         "names and pages do not pair up",
     )
-    cold = [shelf.page_named.get(name, NO_PAGE) for on, name in cache.pages.cold if on is shelf]
+    cold_names = (name for number, name in cache.pages.cold if number == shelf.number)
+    cold = [shelf.page_named.get(name, NO_PAGE) for name in cold_names]
     _require(
         sorted([*held, *cold, *shelf.free]) == list(range(shelf.capacity)),
         "a page is not exactly one of held, cold and free",

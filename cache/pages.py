@@ -66,7 +66,8 @@ class Pages:
     def __init__(self, layout: Layout, budget: int) -> None:
         self.budget = budget
         self.shelves = tuple(Shelf(number, group) for number, group in enumerate(layout.groups))
-        self.cold: OrderedDict[tuple[Shelf, bytes], None] = OrderedDict()  # Oldest first.
+        # Oldest first. With a shelf's number and not the shelf, the collector ignores the keys.
+        self.cold: OrderedDict[tuple[int, bytes], None] = OrderedDict()
 
     @property
     def held_count(self) -> int:
@@ -88,7 +89,7 @@ class Pages:
 
     def hold(self, shelf: Shelf, name: bytes) -> int:
         page = shelf.page_named[name]
-        self.cold.pop((shelf, name), None)
+        self.cold.pop((shelf.number, name), None)
         shelf.holders[page] = shelf.holders.get(page, 0) + 1
         return page
 
@@ -98,7 +99,7 @@ class Pages:
             return
         del shelf.holders[page]
         if page in shelf.name_of:
-            self.cold[shelf, shelf.name_of[page]] = None
+            self.cold[shelf.number, shelf.name_of[page]] = None
         else:
             heapq.heappush(shelf.free, page)
 
@@ -134,7 +135,8 @@ class Pages:
             self._evict_oldest()
 
     def _evict_oldest(self) -> None:
-        (shelf, name), _ = self.cold.popitem(last=False)
+        (number, name), _ = self.cold.popitem(last=False)
+        shelf = self.shelves[number]
         page = shelf.page_named.pop(name)
         del shelf.name_of[page]
         heapq.heappush(shelf.free, page)

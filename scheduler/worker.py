@@ -5,6 +5,7 @@ in the middle of a load or a step. The disk tier's threads only move bytes to an
 """
 
 import faulthandler
+import gc
 import os
 import signal
 import socket
@@ -167,6 +168,7 @@ def _wire_memory(ready: Ready) -> None:
 
 def main() -> None:
     faulthandler.enable()  # The daemon logs whatever a worker prints.
+    gc.freeze()  # Or every full collection would walk the imports, and hold up a step.
     # Signals meant for the whole process group are the daemon's to act on: it drains first.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
