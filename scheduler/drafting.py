@@ -18,8 +18,9 @@ _OWN_MEMORY, _SHARED_MEMORY = 0.95, 0.99  # What a trial's weight shrinks by wit
 _LEAST_SPEED_UP = 1.03
 # A lookup that is less likely than this to gain a token is not worth its rows.
 _LEAST_PROMISE = 0.15
-# Only drafting measures a drafter's rate, so a single draft is tried after this many plain steps.
-_PROBE_EVERY = 64
+# Only drafting measures a drafter's rate, so single drafts are tried between plain steps: as often
+# as loses this share of the time, but with at least so many steps between them.
+_PROBE_SHARE, _PROBE_GAP = 0.0125, 16
 
 
 @dataclass
@@ -104,8 +105,10 @@ class Drafting:
             tokens += sum(odds * p**depth for p, odds, room in prospects if depth <= room)
             if (speed_up := tokens / len(decoding) / costs[depth]) > best_speed_up:
                 best, best_speed_up = depth, speed_up
-        could_pay = costs[1] * _LEAST_SPEED_UP < 2
-        return best or int(not self._looks_up and could_pay and self._plain_steps >= _PROBE_EVERY)
+        if best or self._looks_up:
+            return best
+        loss = costs[1] - 1 - sum(rates.values()) / len(decoding)
+        return int(self._plain_steps >= max(_PROBE_GAP, loss / _PROBE_SHARE))
 
     def _drafts(self, sequence: Sequence, count: int) -> list[int]:
         if lookup := self._records[sequence].lookup:

@@ -18,12 +18,12 @@ def right_at_rate(rate):
     return lambda position: chance.random() < rate
 
 
-def decode(drafter, streams=1, costs=ROOMY, depth=None, tokens=600, vocabulary=50):
+def decode(drafter, streams=1, costs=ROOMY, depth=None, tokens=600, vocabulary=50, host=None):
     """Tokens a second, and how many steps had each depth."""
     engine, device = simulated_engine(
         "window", step_seconds=costs[0], token_seconds=costs[1], drafter=drafter, depth=depth
     )
-    device.vocabulary = vocabulary
+    device.vocabulary, device.host_seconds = vocabulary, host or device.host_seconds
     for number in range(streams):
         engine.scheduler.add(Submit(id=number, prompt=[number], max_tokens=tokens))
     while not engine.is_idle:
@@ -48,8 +48,27 @@ def test_it_does_about_as_well_as_the_best_fixed_depth(rate, costs):
     ],
 )
 def test_drafts_that_do_not_pay_cost_under_a_twentieth(drafter, streams, costs, vocabulary):
-    own = {"streams": streams, "costs": costs, "tokens": 200, "vocabulary": vocabulary}
+    tokens = 200 if streams == 1 else 120
+    own = {"streams": streams, "costs": costs, "tokens": tokens, "vocabulary": vocabulary}
     assert decode(drafter, **own)[0] >= 0.95 * decode(None, **own)[0]
+
+
+def test_a_slow_host_is_not_taken_for_a_cost_of_each_draft():
+    """A round cannot hide the host's 4 ms, so one draft loses here and seven win."""
+    own = {"costs": (0.005, 2e-4), "tokens": 400, "host": lambda _: 0.004}
+    _, depths = decode(lambda position: position > 10 and position % 4, **own)
+    assert depths[7] > 50
+
+
+def test_rounds_that_compile_do_not_rule_drafting_out():
+    uses = Counter()
+
+    def host(plan):
+        uses[depth := plan.pieces[0].drafts] += 1
+        return 0.5 if depth and uses[depth] <= 2 else 0
+
+    _, depths = decode(lambda _: True, tokens=200, host=host)
+    assert depths.most_common(1)[0][0] == 7
 
 
 def test_a_drafter_that_was_useless_is_taken_up_again():

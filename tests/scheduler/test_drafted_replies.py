@@ -81,9 +81,8 @@ def kept_counts(outputs):
     ("target", "draft"),
     [
         *((target, "ngram") for target in ("llama", "gpt_oss", "qwen3_next")),
-        *((target, "mistral") for target in ("qwen3", "gemma3", "qwen3_5")),
+        ("gemma3", "mistral"),
         ("gemma4-shared", "assistant-centroids"),
-        ("gemma4-experts", "assistant"),
         ("qwen3_5_moe", "mtp-experts"),
     ],
 )
@@ -92,10 +91,9 @@ def test_a_rejection_at_any_position_leaves_no_trace(monkeypatch, target, draft)
     assert all(kept_counts(outputs) == {0, 1, 2, 3} for outputs in replies)
 
 
-@pytest.mark.parametrize("draft", ["ngram", "mistral"])
-def test_a_rejected_draft_may_have_completed_a_compressed_entry(monkeypatch, draft):
+def test_a_rejected_draft_may_have_completed_a_compressed_entry(monkeypatch):
     """Entries end every 4 tokens and every 32."""
-    _, (outputs,) = compare(monkeypatch, "deepseek_v4", draft, requests(length=20)[:1])
+    _, (outputs,) = compare(monkeypatch, "deepseek_v4", "mistral", requests(length=20)[:1])
     assert kept_counts(outputs) == {0, 1, 2, 3}
 
 

@@ -63,6 +63,7 @@ class SimulatedDevice:
         self.step_seconds, self.token_seconds = step_seconds, token_seconds
         self.pools = [[] for _ in layout.groups]
         self.plans = []
+        self.host_seconds = lambda plan: 0.0  # Before the device can start on it.
         self.now = self._free_at = 0.0
         self._picks = []
 
@@ -77,6 +78,7 @@ class SimulatedDevice:
         self._picks = [token for each in outcomes for token in each.tokens] or self._picks
         tokens = sum(len(piece.tokens) for piece in plan.pieces)
         cost = self.step_seconds + tokens * self.token_seconds
+        self.now += self.host_seconds(plan)
         self._free_at = max(self.now, self._free_at) + cost
         return SimulatedStep(self, outcomes, self._free_at)
 
