@@ -187,11 +187,17 @@ class Scheduler:
         """The last of unsettled steps ran out of memory. That ends its largest piece's owner.
 
         The others in them start again from what they have committed, if the pages are still good.
+        A step with drafts ends nobody: all start again, and those that drafted do so no more.
         """
         pairs = zip(batches[-1].owners, batches[-1].plan.pieces, strict=True)
-        sizes = {each: len(p.tokens) * p.end for (each, lease), p in pairs if each.lease is lease}
-        culprit = max(sizes, key=lambda each: (sizes[each], each.rank), default=None)
-        outputs = [self._fail(culprit, "out_of_memory", reason)] if culprit else []
+        pieces = {each: piece for (each, lease), piece in pairs if each.lease is lease}
+        drafted = [each for each, piece in pieces.items() if piece.drafts]
+        for sequence in drafted:
+            sequence.may_draft = False
+        outputs: list[Output] = []
+        if pieces and not drafted:
+            culprit = max(pieces, key=lambda s: (len(pieces[s].tokens) * pieces[s].end, s.rank))
+            outputs.append(self._fail(culprit, "out_of_memory", reason))
         self.start_again(batches, keeps_pages=keeps_pages)
         return outputs
 

@@ -104,6 +104,24 @@ def test_a_step_out_of_memory_ends_its_largest_request_alone(layout, when):
     assert engine.scheduler.occupancy.pages_in_use == 0
 
 
+def test_drafts_that_run_out_of_memory_end_nothing():
+    engine, device = simulated_engine("everything", drafter=lambda _: True, depth=3)
+    launch, refused = device.launch, []
+
+    def limited(plan):
+        step = launch(plan)
+        if any(piece.drafts for piece in plan.pieces):
+            refused.append(plan)
+            raise RuntimeError(METAL_SAYS)
+        return step
+
+    device.launch = limited
+    given = [submit(0, [1] * 5, 30), submit(1, [2] * 20, 30)]
+    replies = run(engine, *given)
+    assert list(map(tokens_of, replies)) == [true_reply(each.prompt, 30) for each in given]
+    assert len(refused) == 1
+
+
 @pytest.mark.parametrize(
     "said",
     [
