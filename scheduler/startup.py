@@ -1,5 +1,7 @@
 """From a `Load` message to an engine that has been warmed up."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -9,30 +11,22 @@ from ..cache.layout import Layout
 from ..models.checkpoint.folder import CheckpointError
 from ..models.checkpoint.identity import identity
 from ..models.checkpoint.weights import Weights, read_tensors
-from ..models.device import choose_forward, open_device
+from ..models.device import Choice, Device, choose_forward, open_device
 from ..models.drafters.base import Drafter
 from ..models.drafters.kinds import LOOKUP, OFF
 from ..models.drafters.load import build_drafter
 from ..models.grammar import Grammars
 from ..models.load import load_model
-from ..models.plan import Sampling
+from ..models.model import Model
 from ..models.runner import Runner
 from .drafting import Drafting
 from .engine import Engine
-from .jobs import Submit
 from .messages import Load, Ready
 from .policy import Limits, Scheduler
+from .warm_up import warm_up
 
 _SMALLEST_CONTEXT = 32
-_WARM_UP_TOKENS = 300  # Enough for both roads through attention.
-_WARM_UP_REPLY = 5
 _WARM_UP_DEPTH = 2
-# Between them these use every sampling operation, each of which a GPU compiles on first use.
-_WARM_UP_SAMPLINGS = (
-    Sampling(),
-    Sampling(temperature=1, top_k=8, top_p=0.9, presence_penalty=1, logit_bias={0: 100}),
-)
-_WARM_UP_GRAMMAR = "start: /[a-z]+/"
 
 
 def start_engine(order: Load) -> tuple[Engine, Ready]:
@@ -52,13 +46,9 @@ def start_engine(order: Load) -> tuple[Engine, Ready]:
             f"a KV cache of {budget:,} bytes is too small, since {_SMALLEST_CONTEXT} tokens take "
             f"{least:,}; raise --kv-cache or choose a smaller model"
         )
-    choice = choose_forward(
-        model,
-        device,
-        kv_bits=order.kv_bits,
-        shares_keys=draft != OFF,
-        use_kernels=order.use_kernels,
-    )
+    model, draft, choice = _choose(model, device, order)
+    if not isinstance(model, Drafter):
+        layout, folders = Layout(model.states, order.kv_bits), [folder]
     runner, cache = Runner(model, choice.forward), PrefixCache(layout, budget)
     context_limit = layout.longest_context(budget, model.max_positions)
 
@@ -66,10 +56,9 @@ def start_engine(order: Load) -> tuple[Engine, Ready]:
         return None if draft == OFF else Drafting(looks_up=draft == LOOKUP, depth=depth)
 
     if device.dialect:
-        # Drafting once compiles its kernels. The bias makes the text repeat, for a lookup.
         for drafting in [None] if draft == OFF else [None, drafting_at(_WARM_UP_DEPTH)]:
             scheduler = Scheduler(cache, "warm-up", Limits(), grammars=grammars, drafting=drafting)
-            _warm_up(Engine(scheduler, runner), context_limit)
+            warm_up(Engine(scheduler, runner), context_limit)
     grammars.finish_loading()
     ready = Ready(
         context_limit=context_limit,
@@ -92,19 +81,12 @@ def start_engine(order: Load) -> tuple[Engine, Ready]:
     return Engine(scheduler, runner), ready
 
 
-def _warm_up(engine: Engine, context_limit: int) -> None:
-    for samplings in (_WARM_UP_SAMPLINGS[:1], _WARM_UP_SAMPLINGS[1:], _WARM_UP_SAMPLINGS):
-        for number, sampling in enumerate(samplings):
-            engine.scheduler.add(
-                Submit(
-                    id=number,
-                    prompt=[number] * min(_WARM_UP_TOKENS, context_limit - _WARM_UP_REPLY),
-                    max_tokens=_WARM_UP_REPLY,
-                    sampling=sampling,
-                    top_logprobs=2 if sampling.temperature else None,
-                    grammar=_WARM_UP_GRAMMAR if number else None,
-                )
-            )
-        while not engine.is_idle:
-            engine.advance()
-    engine.scheduler.cache.pages.forget_cold()
+def _choose(model: Model, device: Device, order: Load) -> tuple[Model, str, Choice]:
+    """The kernels are worth more than drafts, so a fault in drafting's own costs only drafting."""
+    choose = partial(choose_forward, kv_bits=order.kv_bits, use_kernels=order.use_kernels)
+    choice = choose(model, device, shares_keys=order.draft != OFF)
+    if order.draft != OFF and device.dialect and choice.warning:
+        alone = model.target if isinstance(model, Drafter) else model
+        if not (without := choose(alone, device)).warning:
+            return alone, OFF, replace(without, warning=f"drafting is off: {choice.warning}")
+    return model, order.draft, choice

@@ -23,17 +23,17 @@ class Drafter(ABC):
     name: str
 
     def __init__(self, target: Model) -> None:
-        self._target = target
+        self.target = target
         self.states = target.states
         self.vocab_size, self.max_positions = target.vocab_size, target.max_positions
 
     def hidden(self, tokens: mx.array, ops: Ops) -> mx.array:
-        hidden = self._target.hidden(tokens, ops)
+        hidden = self.target.hidden(tokens, ops)
         # Changes no value, but puts whatever takes the result after the drafter's pool writes.
         return mx.where(self.follow(tokens, hidden, ops)[:, :1], hidden, hidden)
 
     def logits(self, hidden: mx.array) -> mx.array:
-        return self._target.logits(hidden)
+        return self.target.logits(hidden)
 
     @abstractmethod
     def follow(self, tokens: mx.array, hidden: mx.array, ops: Ops) -> mx.array:

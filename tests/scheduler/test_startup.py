@@ -1,0 +1,54 @@
+"""What a worker does between loading a model and serving it."""
+
+import dataclasses
+
+import pytest
+
+from support.checkpoints import FIXTURES, folder_of
+from support.drafters import drafter_folder
+from support.engines import DEVICE, OPERATIONS, engine_for, run, tokens_of
+from treadle.models import device, sampling
+from treadle.models.grammar import Grammars
+from treadle.models.kernel_check import KernelMismatchError
+from treadle.models.kernels.dialect import METAL
+from treadle.scheduler import startup
+from treadle.scheduler.jobs import Submit
+from treadle.scheduler.messages import Load
+from treadle.scheduler.warm_up import warm_up
+
+FAST = "numpy" if "numpy" in OPERATIONS else "plain"
+
+
+@pytest.mark.parametrize("draft", ["ngram", folder_of("llama")], ids=["ngram", "model"])
+def test_warming_up_meets_drafts_each_cutoff_and_each_class_of_rows(monkeypatch, draft):
+    grammars, plans, cutoffs = Grammars(FIXTURES / "tokenizer"), [], set()
+    engine = engine_for(folder_of("llama"), FAST, draft=draft, depth=2, grammars=grammars)
+    launch = engine.runner.launch
+    monkeypatch.setattr(engine.runner, "launch", lambda plan: plans.append(plan) or launch(plan))
+    for name in ("keep_top_k", "keep_top_p"):
+        monkeypatch.setattr(sampling, name, lambda x, *_, name=name: cutoffs.add(name) or x)
+    warm_up(engine, 40)
+    rows = {sum(len(piece.tokens) for piece in plan.pieces) for plan in plans}
+    assert all(rows & {*range(low, high)} for low, high in ((2, 8), (8, 17), (17, 33), (33, 99)))
+    assert cutoffs == {"keep_top_k", "keep_top_p"}
+    assert any(plan.needs_masks for plan in plans)
+    assert engine.scheduler.occupancy.accepted_tokens > 0
+
+
+def test_a_fault_in_draftings_kernels_costs_only_drafting(monkeypatch):
+    def check(model, kernels, *, kv_bits, shares_keys):
+        if shares_keys:
+            raise KernelMismatchError("attend differs")
+
+    gpu = dataclasses.replace(DEVICE, dialect=METAL)
+    monkeypatch.setattr(startup, "open_device", lambda: gpu)
+    monkeypatch.setattr(startup, "warm_up", lambda *_: None)
+    monkeypatch.setattr(device, "check_kernels", check)
+    monkeypatch.setattr(device, "FusedForward", lambda *given: device.PlainForward(*given[:2]))
+    folder, request = folder_of("qwen3_5"), Submit(id=0, prompt=[5, 6], max_tokens=3)
+    order = Load(folder=str(folder), kv_budget=2**22, draft=str(drafter_folder("mtp")))
+    engine, ready = startup.start_engine(order)
+    assert (ready.operations, ready.drafter) == ("fused", None)
+    assert ready.warning == "drafting is off: the kernels failed their check: attend differs"
+    (got,), (expected,) = run(engine, request), run(engine_for(folder, FAST), request)
+    assert tokens_of(got) == tokens_of(expected)
