@@ -17,7 +17,7 @@ from .errors import RequestError, UserError
 from .paths import find_paths
 from .serving import hub
 from .serving.budget import Tenant, admit
-from .serving.inspection import inspect
+from .serving.drafter import Search
 from .settings import Settings
 from .sizes import format_size
 from .web.listeners import listen_on_port
@@ -130,12 +130,12 @@ def _memory(settings: Settings, machine_bytes: int) -> Iterator[Finding]:
     yield Finding("memory", detail, "lower memory_budget" if budget > machine_bytes else None)
     tenants: list[Tenant] = []
     for name in settings.resident:
-        kv_cache, kv_bits = settings.of_model(name).kv_cache, settings.of_model(name).kv_bits
+        kv_cache = settings.of_model(name).kv_cache
         try:
             if not (folder := hub.find(name)):
                 yield Finding("model", f"{name} is not here", f"run `treadle models pull {name}`")
                 continue
-            if not (needs := inspect(folder, kv_bits=kv_bits)).supported:
+            if not (needs := Search(name, folder, settings).choose().needs).supported:
                 raise CheckpointError(needs.reason)
             admit(name, needs, kv_cache, budget, tenants)
         except CheckpointError as error:

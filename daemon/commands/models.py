@@ -89,6 +89,7 @@ def inspect(model: Model, as_json: AsJson = False) -> None:
     if found["supported"]:
         lines = [
             f"{model} is supported.",
+            f"Draft:   {found['draft']}",
             f"Weights: {size(found['weight_bytes'])}",
             f"Cache:   {size(found['kv_bytes_per_token'])} a token",
             f"Memory:  {size(found['memory_bytes'])} ({found['backend']})",

@@ -3,14 +3,63 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ...models.checkpoint.folder import CheckpointError, read_json, weight_files
 from ...models.drafters.kinds import LOOKUP, OFF, is_assistant_of, ships_head, vet_drafter
+from ..errors import RequestError
 from ..progress import show_progress
+from ..settings import Settings
 from . import hub
+from .budget import admit
 from .download import pull
+from .inspection import Needs, inspect
 
 AUTO = "auto"
+
+
+class Choice(NamedTuple):
+    draft: str
+    folder: Path | None  # The drafter's, if it has weights.
+    needs: Needs  # The model's and the drafter's together.
+    passed_over: list[str]  # Why `auto` took none of those before it.
+
+
+class Search:
+    """For one model's drafter. Making it only reads folders."""
+
+    def __init__(self, name: str, folder: Path, settings: Settings) -> None:
+        self._name, self._folder, self._settings = name, folder, settings
+        self._setting = setting_of(name, settings)
+        self._candidates = candidates(self._setting, name, folder)
+
+    def choose(self) -> Choice:
+        """Inspects the model with each candidate. One that is named is taken, supported or not."""
+        own, reasons = self._settings.of_model(self._name), list[str]()
+        for draft in self._candidates:
+            try:
+                needs = inspect(self._folder, own.kv_cache, kv_bits=own.kv_bits, draft=draft)
+                if self._setting == AUTO:
+                    self._vet(needs, own.kv_cache)
+                return Choice(str(draft), draft, needs, reasons)
+            except (CheckpointError, RequestError) as error:
+                if self._setting != AUTO:
+                    raise
+                reasons.append(str(error))
+        needs = inspect(self._folder, own.kv_cache, kv_bits=own.kv_bits)
+        return Choice(OFF if self._setting == OFF else LOOKUP, None, needs, reasons)
+
+    def _vet(self, needs: Needs, kv_cache: int | None) -> None:
+        """A drafter that nobody asked for must not crowd out its own model."""
+        if not needs.supported:
+            raise CheckpointError(needs.reason)
+        admit(self._name, needs, kv_cache, self._settings.memory_budget or needs.memory_bytes, [])
+
+
+def setting_of(name: str, settings: Settings) -> str:
+    own = settings.of_model(name)
+    draft = OFF if own.draft_depth == 0 else own.draft or OFF
+    return settings.aliases.get(draft, draft) if is_named(draft) else draft
 
 
 def is_named(setting: str) -> bool:
@@ -35,7 +84,8 @@ def download_drafter(name: str) -> None:
 def candidates(setting: str, name: str, folder: Path) -> list[Path]:
     """The drafters to try for the model of this name and folder, best first."""
     if setting == AUTO:
-        return [folder] if ships_head(folder) else list(_assistants(name, folder))
+        has_own = _whole(folder) and ships_head(folder)
+        return [folder] if has_own else list(_assistants(name, folder))
     if not is_named(setting):
         return []
     if found := find_drafter(setting):

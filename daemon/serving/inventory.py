@@ -15,6 +15,7 @@ from ..errors import UserError
 from ..settings import Settings
 from . import hub
 from .download import fetch_config, pull
+from .drafter import Search
 from .inspection import inspect
 
 
@@ -49,18 +50,18 @@ def pull_model(name: str) -> Iterator[dict[str, Any]]:
 
 
 def inspect_model(name: str, settings: Settings) -> dict[str, Any]:
-    """From the config alone, which is fetched if need be."""
+    """From the config alone, which is fetched if need be, and with a drafter that is here."""
     name = settings.aliases.get(name, name)
     try:
         with _folder_with_config(name) as folder:
-            own = settings.of_model(name)
-            needs = inspect(folder, own.kv_cache, kv_bits=own.kv_bits)
+            own, choice = settings.of_model(name), Search(name, folder, settings).choose()
+            needs = choice.needs
             if settings.memory_budget and not own.kv_cache:
                 kv_budget = max(0, settings.memory_budget - needs.weight_bytes) // 2
-                needs = inspect(folder, kv_budget, kv_bits=own.kv_bits)
+                needs = inspect(folder, kv_budget, kv_bits=own.kv_bits, draft=choice.folder)
     except CheckpointError as error:
         raise UserError(f"cannot inspect {name}: {error}") from None
-    return {"id": name} | msgspec.structs.asdict(needs)
+    return {"id": name, "draft": choice.draft} | msgspec.structs.asdict(needs)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +10,6 @@ import structlog
 import trio
 
 from ...models.checkpoint.folder import CheckpointError
-from ...models.drafters.kinds import LOOKUP, OFF
 from ...scheduler.messages import DiskOrder, Load, Ready
 from ..errors import RequestError
 from ..exchange import Exchange
@@ -19,9 +17,9 @@ from ..paths import find_paths
 from ..settings import ModelSettings, Settings
 from ..sizes import format_size
 from . import drafter, hub
-from .budget import Tenant, admit
+from .budget import Tenant
 from .changes import Changes
-from .inspection import Needs, inspect
+from .inspection import Needs
 from .model import LoadedModel
 from .profile import Profile, read_profile
 from .supervisor import Supervisor
@@ -99,36 +97,20 @@ class Slot:
         """Download the model and a drafter that is named, unless they are on this machine."""
         if not await _in_time(lambda: hub.find(self.name)):
             await trio.to_thread.run_sync(hub.locate, self.name, abandon_on_cancel=True)
-        draft = self._draft
+        draft = drafter.setting_of(self.name, self._settings)
         if drafter.is_named(draft) and not await _in_time(lambda: drafter.find_drafter(draft)):
             await trio.to_thread.run_sync(drafter.download_drafter, draft, abandon_on_cancel=True)
 
     async def examine(self) -> Checkpoint:
         """Read all that can be read of the model without loading it."""
         folder, profile = await _in_time(self._read)
-        setting = self._draft
-
-        async def needs_with(draft: Path | None) -> Needs:
-            ask = partial(inspect, folder, kv_bits=self.settings.kv_bits, draft=draft)
-            needs = await trio.to_thread.run_sync(ask, abandon_on_cancel=True)
-            if not needs.supported:
-                raise CheckpointError(needs.reason)
-            return needs
-
-        for draft in await _in_time(lambda: drafter.candidates(setting, self.name, folder)):
-            try:
-                needs = await needs_with(draft)
-                budget = self._settings.memory_budget or needs.memory_bytes
-                if not drafter.is_named(setting):  # It must not crowd out its own model.
-                    admit(self.name, needs, self.settings.kv_cache, budget, [])
-                return Checkpoint(folder, profile, needs, str(draft))
-            except (CheckpointError, RequestError) as error:
-                if drafter.is_named(setting):
-                    raise
-                _log.warning("drafter passed over", model=self.name, reason=str(error))
-        return Checkpoint(
-            folder, profile, await needs_with(None), OFF if setting == OFF else LOOKUP
-        )
+        search = await _in_time(lambda: drafter.Search(self.name, folder, self._settings))
+        choice = await trio.to_thread.run_sync(search.choose, abandon_on_cancel=True)
+        if not choice.needs.supported:
+            raise CheckpointError(choice.needs.reason)
+        for reason in choice.passed_over:
+            _log.warning("drafter passed over", model=self.name, reason=reason)
+        return Checkpoint(folder, profile, choice.needs, choice.draft)
 
     async def host(self, checkpoint: Checkpoint, kv_budget: int) -> None:
         """Serve until it is time to leave, or until no worker can be kept running."""
@@ -165,11 +147,6 @@ class Slot:
         if self.model:
             self.model.fail(error)
         self._changes.announce()
-
-    @property
-    def _draft(self) -> str:
-        draft = OFF if self.settings.draft_depth == 0 else self.settings.draft or OFF
-        return self._settings.aliases.get(draft, draft) if drafter.is_named(draft) else draft
 
     def _release(self, exchange: Exchange) -> None:
         self._claims.discard(exchange)

@@ -12,6 +12,7 @@ from support.drafters import drafter_folder
 from support.hub import mock_hub
 from treadle.daemon.serving import drafter
 from treadle.daemon.serving.changes import Changes
+from treadle.daemon.serving.inventory import inspect_model
 from treadle.daemon.serving.slot import Slot
 from treadle.daemon.settings import Settings
 from treadle.models.checkpoint.folder import CheckpointError
@@ -64,6 +65,8 @@ def test_auto_counts_an_assistants_weights_and_passes_over_one_that_cannot_serve
     model = copy_checkpoint("gemma4-experts", tmp_path / "gemma")
     assistant = shutil.copytree(drafter_folder("assistant"), tmp_path / "gemma-assistant")
     found = examine(model)
+    shown = inspect_model(str(model), Settings())
+    assert (shown["draft"], shown["weight_bytes"]) == (found.draft, found.needs.weight_bytes)
     tight = examine(model, kv_cache=2**20, memory_budget=2**20 + found.needs.weight_bytes - 1)
     rewrite_tensors(assistant, lambda tensors: tensors | {"stray": mx.zeros(1)})
     without = examine(model)
