@@ -23,6 +23,10 @@ class Paths:
         """What the service printed before its log was open, or in dying."""
         return self.logs / "crashes.log"
 
+    @property
+    def pages(self) -> Path:
+        return self.cache / "pages"
+
 
 def find_paths() -> Paths:
     if home := os.environ.get("TREADLE_HOME"):

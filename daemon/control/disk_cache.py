@@ -1,7 +1,5 @@
 """The disk cache as its owner sees it. It needs neither a worker nor a daemon."""
 
-from pathlib import Path
-
 from ...cache.disk import folder
 from ..errors import UserError
 from ..paths import Paths
@@ -11,12 +9,12 @@ from .client import Json
 
 def describe_disk(paths: Paths, settings: Settings) -> Json:
     try:
-        holdings = folder.holdings(_root(paths))
+        holdings = folder.holdings(paths.pages)
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
     return {
         "enabled": settings.disk_cache,
-        "folder": str(_root(paths)),
+        "folder": str(paths.pages),
         "bytes": sum(each.bytes for each in holdings),
         "limit": settings.disk_cache_size,
         "free_floor": settings.disk_free_floor,
@@ -26,14 +24,10 @@ def describe_disk(paths: Paths, settings: Settings) -> Json:
 
 def clear_disk(paths: Paths, model: str | None) -> Json:
     try:
-        cleared = folder.clear(_root(paths), model)
+        cleared = folder.clear(paths.pages, model)
     except OSError as error:
         raise UserError(f"cannot delete {error.filename}: {error.strerror}") from None
     return {
         "cleared": [each.model for each in cleared],
         "freed_bytes": sum(each.bytes for each in cleared),
     }
-
-
-def _root(paths: Paths) -> Path:
-    return paths.cache / "pages"

@@ -181,7 +181,7 @@ def _disk_order(settings: Settings) -> DiskOrder | None:
     if not settings.disk_cache:
         return None
     return DiskOrder(
-        folder=str(find_paths().cache / "pages"),
+        folder=str(find_paths().pages),
         most_bytes=settings.disk_cache_size,
         free_floor=settings.disk_free_floor,
     )

@@ -30,3 +30,9 @@ if "treadle.scheduler.worker" in sys.orig_argv:
     Scheduler.add, Scheduler.settle = faulty_add, faulty_settle
     if faulty := os.environ.get("FAULTY_DRAFTING"):  # The name of a method.
         setattr(Drafting, faulty, lambda *_, **__: sys.exit("drafting is broken"))
+    if working_set := os.environ.get("METAL_WORKING_SET"):
+        import mlx.core as mx
+
+        mx.metal.is_available = lambda: True
+        mx.device_info = lambda: {"max_recommended_working_set_size": int(working_set)}
+        mx.set_wired_limit = lambda limit: (home / "wired").write_text(str(limit))
