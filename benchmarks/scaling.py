@@ -8,6 +8,7 @@ another stream through a real daemon, or else as the longest single step or feed
 """
 
 import argparse
+import gc
 import json
 import random
 import shutil
@@ -194,6 +195,7 @@ def argument(characters: int) -> Iterator[Row]:
 
 def in_process(row: Row, work: Callable[[], Iterator[None]]) -> Row:
     """Run twice, since tracing memory slows it."""
+    gc.freeze()  # As a worker does. The prompts that are still to come are no part of it either.
     times = [time.thread_time(), *(time.thread_time() for _ in work())]
     row.cpu_seconds = times[-1] - times[0]
     row.longest_pause = max(later - earlier for earlier, later in pairwise(times))

@@ -98,6 +98,8 @@ def refusal_for(error: Exception) -> RequestError:
     refusal = _as_request_error(error)
     if not current_exchange.get().has_generated:  # Otherwise it has a summary already.
         _log_refusal(refusal)
+    # Its frames hold the whole request, in a cycle that only a later collection would free.
+    error.__traceback__ = error.__context__ = None
     return refusal
 
 

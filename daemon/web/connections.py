@@ -17,12 +17,15 @@ from hypercorn.trio.worker_context import WorkerContext
 from .. import limits
 from ..exchange import current_exchange
 from .capacity import Capacity
+from .collector import collector
 
 _TIME_TO_SPEAK = 0.25  # A newcomer cannot be dropped sooner.
 _LINGER_SECONDS = 2.0
 _TIME_TO_TIDY = 0.5  # For hypercorn, once the socket has ended.
 _CHUNK_BYTES = 2**16
 _CHUNKS_AHEAD = 2
+# A stream gets one step in each round of the event loop, so a burst must be spread over many.
+_READS_A_ROUND = trio.CapacityLimiter(2)
 _log = structlog.get_logger()
 
 
@@ -91,6 +94,8 @@ class Connection:
         with self._arrivals:
             with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
                 while data := await self._stream.receive_some(_CHUNK_BYTES):
+                    async with _READS_A_ROUND:
+                        pass  # Taking it takes a round.
                     await self._arrivals.send(bytes(data))
             await self.wind_up()
         self._give_notice()
@@ -153,7 +158,8 @@ class Connections:
     async def _attend(self, connection: Connection) -> None:
         current_connection.set(connection)
         try:
-            await connection.run(self._serve)
+            with collector.counting_a_connection():
+                await connection.run(self._serve)
         except Exception as error:  # Whatever a client's bytes do to hypercorn, the port stays up.
             _log.warning("a connection failed", reason=repr(error))
         finally:

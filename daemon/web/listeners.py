@@ -22,6 +22,7 @@ from quart_trio import QuartTrio
 from .. import limits
 from ..errors import UserError
 from .capacity import Capacity
+from .collector import collector
 from .connections import Connection, Connections
 from .threads import favour_the_loop
 
@@ -100,6 +101,7 @@ async def serve_on(
 ) -> None:
     """Hypercorn speaks HTTP on each connection. Its own accepting has no limit, so that is ours."""
     favour_the_loop()
+    collector.overlook_imports()
     config = hypercorn.Config()
     config.keep_alive_timeout = limits.IDLE_SECONDS
     config.include_server_header = False

@@ -1,6 +1,5 @@
 """Work that grows with a request, kept off the event loop that carries every stream."""
 
-import gc
 import sys
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
@@ -19,9 +18,7 @@ _SWITCH_SECONDS = 0.0005
 
 
 def favour_the_loop() -> None:
-    """Call it once the imports are done, whose objects every full collection would walk again."""
     sys.setswitchinterval(_SWITCH_SECONDS)
-    gc.freeze()
 
 
 async def off_loop(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:

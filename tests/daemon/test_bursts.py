@@ -1,0 +1,72 @@
+"""What a crowd of connections, and a refusal, leave for the event loop and the collector to do."""
+
+import gc
+import weakref
+from collections import Counter
+from contextlib import ExitStack
+
+import trio
+
+from treadle.daemon.errors import RequestError
+from treadle.daemon.exchange import new_exchange
+from treadle.daemon.web.app import refusal_for
+from treadle.daemon.web.capacity import Capacity
+from treadle.daemon.web.collector import collector
+from treadle.daemon.web.connections import Connection
+from treadle.daemon.web.threads import off_loop
+
+
+def test_requests_that_arrive_together_are_read_a_few_in_each_round():
+    reads, now = Counter(), 0
+
+    async def serve(connection):
+        assert await connection.receive_some(1) == b"a"
+        reads[now] += 1
+
+    async def main(sockets):
+        nonlocal now
+        pairs = [list(map(sockets.enter_context, trio.socket.socketpair())) for _ in range(40)]
+        for _, theirs in pairs:
+            await theirs.send(b"a")
+        async with trio.open_nursery() as nursery:
+            for ours, _ in pairs:
+                connection = Connection(trio.SocketStream(ours), Capacity(for_control=False))
+                nursery.start_soon(connection.run, serve)
+            while reads.total() < 40:
+                await trio.lowlevel.checkpoint()
+                now += 1
+
+    with ExitStack() as sockets:
+        trio.run(main, sockets)
+    assert max(reads.values()) <= 6  # The count of rounds may go up at any point within one.
+
+
+def test_full_collections_are_put_off_only_while_there_is_a_crowd():
+    usual = gc.get_threshold()
+    with ExitStack() as crowd:
+        for _ in range(128):
+            crowd.enter_context(collector.counting_a_connection())
+        assert gc.get_threshold() == usual
+        crowd.enter_context(collector.counting_a_connection())
+        assert gc.get_threshold() == (*usual[:2], 10 * usual[2])
+    assert gc.get_threshold() == usual
+
+
+def test_a_refusal_does_not_keep_its_request_in_memory():
+    def refuse():
+        raise RequestError("too long")
+
+    async def handle(body):
+        await off_loop(refuse)
+
+    async def main():
+        with new_exchange():
+            watched = weakref.ref(body := {"a large body"})
+            try:
+                await handle(body)
+            except RequestError as error:
+                refusal = refusal_for(error)
+        del body
+        assert (str(refusal), watched()) == ("too long", None)
+
+    trio.run(main)
