@@ -1,6 +1,7 @@
 """Past a limit comes a refusal, from a daemon that has few descriptors and little memory."""
 
 import json
+import select
 import socket
 import time
 from contextlib import ExitStack, suppress
@@ -8,7 +9,6 @@ from contextlib import ExitStack, suppress
 import anthropic
 import msgspec
 import openai
-import psutil
 import pytest
 
 from support.daemons import eventually
@@ -203,11 +203,11 @@ def test_silent_and_slow_clients_cannot_use_up_the_descriptors(confined):
 
 
 def test_a_reader_that_stalls_for_good_is_dropped(confined):
-    body = ENDLESS | {"prompt": [5] * 300, "max_tokens": 0, "echo": True, "logprobs": 20, "n": 4}
-    connections = psutil.Process(confined.process.pid).net_connections
-    with confined.send_raw(COMPLETIONS, body, receive_buffer=4096) as stalled:
-        stalled.recv(1)
-        eventually(lambda: stalled.getsockname() not in [each.raddr for each in connections()])
+    body = ENDLESS | {"prompt": [5] * 300, "max_tokens": 0, "echo": True, "logprobs": 20, "n": 8}
+    # A UNIX socket's buffer is small and fixed. TCP's may grow to take the whole reply.
+    with confined.send_raw(COMPLETIONS, body, control=True) as stalled:
+        (ending := select.poll()).register(stalled, select.POLLHUP)
+        assert ending.poll(60_000)
         assert b"[DONE]" not in stalled.makefile("rb").read()
 
 
