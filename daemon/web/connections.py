@@ -34,7 +34,6 @@ class Connection:
 
     def __init__(self, stream: trio.SocketStream, capacity: Capacity) -> None:
         self._stream, self.socket, self.capacity = stream, stream.socket, capacity
-        self.send_eof = stream.send_eof
         self.context = WorkerContext(None)
         self.requests = 0  # HTTP/2 can have several at once.
         self.heard_at = trio.current_time()
@@ -77,6 +76,11 @@ class Connection:
         except (trio.TooSlowError, trio.BrokenResourceError):
             self.drop()
             raise trio.BrokenResourceError from None
+
+    async def send_eof(self) -> None:
+        """At once, since hypercorn calls it without the lock that its writes take."""
+        with suppress(OSError):
+            self.socket.shutdown(trio.socket.SHUT_WR)
 
     async def aclose(self) -> None:
         if self.may_be_sending and not self._remnant:

@@ -1,10 +1,11 @@
-"""What a crowd of connections, and a refusal, leave for the event loop and the collector to do."""
+"""Connections in a crowd or in a race, and what they leave to the collector."""
 
 import gc
 import weakref
 from collections import Counter
 from contextlib import ExitStack
 
+import pytest
 import trio
 
 from treadle.daemon.errors import RequestError
@@ -70,3 +71,21 @@ def test_a_refusal_does_not_keep_its_request_in_memory():
         assert (str(refusal), watched()) == ("too long", None)
 
     trio.run(main)
+
+
+def test_a_write_that_races_the_closing_fails_in_a_way_that_hypercorn_expects():
+    async def write(connection):
+        with pytest.raises((trio.BrokenResourceError, trio.ClosedResourceError)):
+            await connection.send_all(b"late")
+
+    async def main():
+        ours, theirs = trio.socket.socketpair()
+        with ours, theirs:
+            connection = Connection(trio.SocketStream(ours), Capacity(for_control=False))
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(write, connection)
+                await connection.send_eof()
+            assert await theirs.recv(9) == b""
+
+    for _ in range(12):  # Trio shuffles the tasks of a round.
+        trio.run(main)
