@@ -6,9 +6,10 @@ from statistics import median_low
 
 from ..models.plan import Plan
 
-# Prefill's share of a step, while others stream: this long, or this many decode steps' worth.
+# Prefill's share of a step, while others stream: this long, or this many decode steps' worth. A gap
+# is to stay within four, and a small chunk may take half as long again as the best rate promises.
 _STREAMING_SECONDS = 0.05
-_STREAMING_DECODES = 3
+_STREAMING_DECODES = 1.5
 # With nobody streaming, steps are still kept short enough to notice arrivals and hang-ups.
 _QUIET_SECONDS = 1.0
 _FIRST_WORK = 64.0
