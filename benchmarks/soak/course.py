@@ -25,7 +25,7 @@ disk_cache_size = "24MiB"
 disk_free_floor = "1MiB"
 log_size = "1GiB"
 """
-POOL_TOKENS, POOL_SEQUENCES = 512, 3
+LONGEST_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ def soak(seconds: float, clients: int, seed: int, keep: Path | None) -> list[str
     cases = make_cases(max(48, int(seconds / 3)), chance)
     with tempfile.TemporaryDirectory() as name:
         lay_out_models(folder := Path(name))
-        config = SETTINGS + model_settings(folder, {m: _small_pool(folder, m) for m in MODELS})
+        pools = {model: _small_pool(folder, model, seconds) for model in MODELS}
+        config = SETTINGS + model_settings(folder, pools)
         with serving(None, config=config, env=PROBE) as daemon:
             try:
                 complaints = _strain(daemon, cases, seconds, clients, chance, ledger)
@@ -63,9 +64,10 @@ def soak(seconds: float, clients: int, seed: int, keep: Path | None) -> list[str
     return ledger.complaints + wrong + complaints
 
 
-def _small_pool(folder: Path, model: Model) -> int:
+def _small_pool(folder: Path, model: Model, seconds: float) -> int:
+    """A short run needs a tighter one to be sure of preempting."""
     layout = Layout(load_model(folder / model.checkpoint).states)
-    return POOL_SEQUENCES * layout.peak_bytes(POOL_TOKENS)
+    return (2 if seconds < 300 else 3) * layout.peak_bytes(LONGEST_TOKENS)
 
 
 def _strain(

@@ -9,20 +9,21 @@ import sys
 from pathlib import Path
 
 
-def live_objects(module_name: str, type_name: str) -> int:
+def instances(module_name: str, type_name: str) -> list:
     if not (module := sys.modules.get(module_name)):
-        return 0
+        return []
     kind, tracked = getattr(module, type_name), gc.get_objects()
     # The collector does not track MLX's arrays, but it tracks whatever holds one.
-    return len({id(each) for each in tracked + gc.get_referents(*tracked) if type(each) is kind})
+    found = (each for each in tracked + gc.get_referents(*tracked) if type(each) is kind)
+    return list({id(each): each for each in found}.values())
 
 
 def write_census(*_: object) -> None:
     gc.collect()
     mx = sys.modules.get("mlx.core")
     census = {
-        "tasks": live_objects("trio.lowlevel", "Task"),
-        "arrays": live_objects("mlx.core", "array"),
+        "tasks": sum(bool(task.coro.cr_frame) for task in instances("trio.lowlevel", "Task")),
+        "arrays": len(instances("mlx.core", "array")),
         "array bytes": mx.get_active_memory() if mx else 0,
     }
     draft = HOME / f"census-{os.getpid()}.draft"
