@@ -33,6 +33,7 @@ async def keep_asking(
         case = chance.choice(cases)
         salt = str(int(trio.current_time() / SECONDS_A_SALT) - chance.randrange(2))
         body = case.body(salt, stream=chance.random() < 0.75)
+        body["priority"] = chance.choice([-1, 0, 0, 0])  # An urgent arrival preempts.
         hang_up_after = chance.expovariate(1) if chance.random() < 0.15 else math.inf
         stall = chance.uniform(1, 5) if chance.random() < 0.05 else 0
         try:
