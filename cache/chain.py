@@ -2,12 +2,14 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
+from itertools import chain
 
 from .layout import BLOCK_TOKENS
 
 _FORMAT = b"treadle pages 1"
+_RUN_TOKENS = 4096  # Names are made this far ahead of whoever reads them.
 
 
 def root_digest(model_identity: str, salt: str = "") -> bytes:
@@ -31,15 +33,29 @@ class TokenChain:
         blocks, rest = divmod(position, BLOCK_TOKENS)
         assert rest == 0
         assert position <= len(self.tokens)
-        digests = self._digests
-        while len(digests) <= blocks:
-            end = len(digests) * BLOCK_TOKENS
-            block = self.tokens[end - BLOCK_TOKENS : end].tobytes()
-            digests.append(sha256(digests[-1] + block).digest())
-        return digests[blocks]
+        if blocks >= len(self._digests):
+            self._hash_to(position)
+        return self._digests[blocks]
+
+    def names(self, places: range, page_tokens: int) -> Iterator[bytes]:
+        """Of the pages at these places in a table. A page is named for all tokens to its end."""
+        blocks, pages = page_tokens // BLOCK_TOKENS, max(1, _RUN_TOKENS // page_tokens)
+
+        def run(first: int) -> list[bytes]:
+            stop = min(first + pages, places.stop)
+            self.digest(stop * page_tokens)
+            return self._digests[(first + 1) * blocks : stop * blocks + 1 : blocks]
+
+        return chain.from_iterable(map(run, places[::pages]))
 
     def shared_length(self, other: "TokenChain") -> int:
         """How many leading tokens the two have in common, in whole blocks."""
         ends = range(BLOCK_TOKENS, min(len(self), len(other)) + 1, BLOCK_TOKENS)
         blocks = bisect_left(ends, True, key=lambda end: self.digest(end) != other.digest(end))
         return blocks * BLOCK_TOKENS
+
+    def _hash_to(self, position: int) -> None:
+        digests, size = self._digests, BLOCK_TOKENS * self.tokens.itemsize
+        data = self.tokens[(len(digests) - 1) * BLOCK_TOKENS : position].tobytes()
+        for start in range(0, len(data), size):
+            digests.append(sha256(digests[-1] + data[start : start + size]).digest())

@@ -15,13 +15,15 @@ class History:
     def __init__(self, cache: PrefixCache) -> None:
         self._cache = cache
         # For each prefix, the block or less that last followed it. Oldest first.
-        self._following: OrderedDict[bytes, array[int]] = OrderedDict()
+        # As bytes, which the garbage collector does not walk.
+        self._following: OrderedDict[bytes, bytes] = OrderedDict()
 
     def remember(self, chain: TokenChain, length: int) -> None:
+        names = [chain.digest(0), *chain.names(range(length // BLOCK_TOKENS), BLOCK_TOKENS)]
+        data, size = chain.tokens[:length].tobytes(), BLOCK_TOKENS * chain.tokens.itemsize
         # Deepest first, so that a prefix is never forgotten before its continuations.
-        for start in reversed(range(0, length + 1, BLOCK_TOKENS)):
-            name = chain.digest(start)
-            self._following[name] = chain.tokens[start : min(start + BLOCK_TOKENS, length)]
+        for start, name in zip(range(0, len(data) + 1, size)[::-1], reversed(names), strict=True):
+            self._following[name] = data[start : start + size]
             self._following.move_to_end(name)
         while len(self._following) > _MOST_BLOCKS:
             self._following.popitem(last=False)
@@ -41,6 +43,7 @@ class History:
             return (
                 "no checkpoint" if self._cache.known_history(chain, limit, hit) > hit else "evicted"
             )
-        pairs = zip(self._following[chain.digest(seen)], chain.tokens[seen:], strict=False)
+        before = array(chain.tokens.typecode, self._following[chain.digest(seen)])
+        pairs = zip(before, chain.tokens[seen : seen + BLOCK_TOKENS], strict=False)
         parting = next((at for at, (old, new) in enumerate(pairs, seen) if old != new), 0)
         return f"diverged at token {parting}" if parting else "first seen"

@@ -12,6 +12,8 @@
 
 from array import array
 from collections.abc import Iterator
+from itertools import takewhile
+from operator import itemgetter
 
 from .chain import TokenChain
 from .layout import BLOCK_TOKENS, FixedState, Layout
@@ -52,6 +54,9 @@ class PrefixCache:
         self.leases: set[Lease] = set()
         self._resizes: list[Resize] = []
         self._fixed = [on for on in self.pages.shelves if isinstance(on.group.state, FixedState)]
+        # Where in a block a page fills, fixed state moves, or a window leaves a page behind.
+        windows = (group.window for group in layout.groups if group.window)
+        self._turning_points = {0, 1, *((window - 1) % BLOCK_TOKENS for window in windows)}
 
     def open(self, chain: TokenChain, checkpoints: set[int]) -> Lease:
         """Start a lease. Its owner may add boundaries to `checkpoints` at any time."""
@@ -71,7 +76,7 @@ class PrefixCache:
             if table[place] != NO_PAGE
         ]
         # The deepest go cold first and so are evicted first: a tail is useless without its head.
-        for _, shelf, page in sorted(held, key=lambda entry: -entry[0]):
+        for _, shelf, page in sorted(held, key=itemgetter(0), reverse=True):
             self.pages.release(shelf, page)
 
     def deepest_hit(self, chain: TokenChain, limit: int, known: int = 0) -> int:
@@ -99,11 +104,8 @@ class PrefixCache:
         for shelf, table in self._tables(lease):
             needed = shelf.group.pages_to_resume(hit)
             _extend(table, needed.stop)
-            for place in needed:
-                own, table[place] = (
-                    table[place],
-                    self.pages.hold(shelf, _name(lease.chain, shelf, place)),
-                )
+            for place, name in zip(needed, _names(lease.chain, shelf, needed), strict=True):
+                own, table[place] = table[place], self.pages.hold(shelf, name)
                 if own != NO_PAGE:
                     self.pages.release(shelf, own)
         lease.committed = lease.reserved = lease.anchor = hit
@@ -121,6 +123,9 @@ class PrefixCache:
 
         Drafts follow a single token that has been reserved for the same step.
         """
+        if not drafts and 0 < lease.reserved % BLOCK_TOKENS <= BLOCK_TOKENS - count:
+            lease.reserved += count  # They go into the pages of the token before.
+            return True
         end, spared = lease.reserved + count, self._fixed if drafts else []
         missing = [
             [
@@ -153,6 +158,8 @@ class PrefixCache:
         start, end = lease.committed, lease.committed + count
         assert end <= lease.reserved
         lease.committed = end
+        if count == 1 and end % BLOCK_TOKENS not in self._turning_points:
+            return
         for shelf in self.pages.shelves:
             if shelf.group.keeps_history:
                 size = shelf.group.page_tokens
@@ -198,8 +205,8 @@ class PrefixCache:
             shelf.group.page_bytes
             for shelf in self.pages.shelves
             if shelf.group.keeps_history
-            for place in shelf.group.pages_to_resume(hit)
-            if shelf.page_named[_name(chain, shelf, place)] in shelf.holders
+            for name in _names(chain, shelf, shelf.group.pages_to_resume(hit))
+            if shelf.page_named[name] in shelf.holders
         )
         return self.layout.peak_bytes(tokens) - shared
 
@@ -223,16 +230,15 @@ class PrefixCache:
         for shelf in self.pages.shelves:
             if shelf.group.keeps_history:
                 size = shelf.group.page_tokens
-                place = known // size
-                while place < limit // size and _name(chain, shelf, place) in shelf.page_named:
-                    place += 1
-                limit = min(limit, place * size)
+                places = range(known // size, limit // size)
+                found = takewhile(shelf.page_named.__contains__, _names(chain, shelf, places))
+                limit = min(limit, (places.start + len(list(found))) * size)
         return self.layout.boundary_before(limit)
 
     def _publish(self, lease: Lease, shelf: Shelf, places: range) -> None:
         table = lease.tables[shelf.number]
-        for place in places:
-            table[place] = self.pages.publish(shelf, table[place], _name(lease.chain, shelf, place))
+        for place, name in zip(places, _names(lease.chain, shelf, places), strict=True):
+            table[place] = self.pages.publish(shelf, table[place], name)
 
     def _publish_checkpoint(self, lease: Lease, boundary: int) -> None:
         for shelf in self.pages.shelves:
@@ -268,6 +274,10 @@ class PrefixCache:
 
 def _name(chain: TokenChain, shelf: Shelf, place: int) -> bytes:
     return chain.digest((place + 1) * shelf.group.page_tokens)
+
+
+def _names(chain: TokenChain, shelf: Shelf, places: range) -> Iterator[bytes]:
+    return chain.names(places, shelf.group.page_tokens)
 
 
 def _extend(table: "array[int]", length: int) -> None:

@@ -8,7 +8,6 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from ..cache.chain import TokenChain, root_digest
 from ..cache.disk.news import Notice, Totals
 from ..cache.disk.restoring import Restore, Restorer
 from ..cache.disk.saving import Saver, Trail
@@ -101,8 +100,7 @@ class DiskGate(Gate):
 
     def add(self, request: Submit) -> None:
         self._store.collect()
-        root = root_digest(self._scheduler.identity, request.cache_salt)
-        chain = TokenChain(root, request.prompt + request.generated)
+        chain = self._scheduler.chain_of(request)
         self._trails[request.id] = Trail(chain)
         self._unheard.add(request.id)
         is_scoring = request.score_prompt and request.prompt_scores < len(request.prompt) - 1
@@ -112,7 +110,7 @@ class DiskGate(Gate):
             arrival = _Arrival(request, restore, self._restorer.start(restore))
             self._arrivals[request.id] = self._held[request.id] = arrival
         else:
-            super().add(request)
+            self._scheduler.add(request, chain)
 
     def cancel(self, sequence_id: int) -> None:
         super().cancel(sequence_id)
@@ -122,9 +120,7 @@ class DiskGate(Gate):
         for output in outputs:
             if not (trail := self._trails.get(output.id)):
                 continue
-            if output.token is not None:
-                trail.chain.tokens.append(output.token)
-            if arrival := self._close_restore(output.id):
+            if output.id in self._arrivals and (arrival := self._close_restore(output.id)):
                 output.queued_seconds += arrival.waited_seconds
             if output.finish:
                 self._end(output.id)
@@ -204,7 +200,7 @@ class DiskGate(Gate):
             if is_restoring:
                 self._store.log("warning", "disk cache is slow", seconds=_LONGEST_WAIT_SECONDS)
             arrival.waited_seconds = waited
-            super().add(self._held.pop(number).request)
+            self._scheduler.add(self._held.pop(number).request, arrival.restore.chain)
 
     def _close_restore(self, sequence_id: int) -> _Arrival | None:
         if arrival := self._arrivals.pop(sequence_id, None):

@@ -15,8 +15,9 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate, count, islice
+from operator import attrgetter
 
-from ..cache.chain import root_digest
+from ..cache.chain import TokenChain, root_digest
 from ..cache.index import Lease, PrefixCache
 from ..models.grammar import COMPILERS, Grammars, Guide
 from ..models.plan import Masks, Outcome, Piece, Plan
@@ -99,9 +100,14 @@ class Scheduler:
             accepted_tokens=self._accepted_tokens,
         )
 
-    def add(self, request: Submit) -> None:
+    def chain_of(self, request: Submit) -> TokenChain:
         root = root_digest(self.identity, request.cache_salt)
-        sequence = Sequence(request, next(self._arrivals), root, self._clock())
+        return TokenChain(root, request.prompt + request.generated)
+
+    def add(self, request: Submit, chain: TokenChain | None = None) -> None:
+        """Given the request's chain, it is that one which grows with the reply."""
+        chain = chain or self.chain_of(request)
+        sequence = Sequence(request, next(self._arrivals), chain, self._clock())
         if request.grammar is None:
             self._enqueue(sequence)
             return
@@ -125,23 +131,27 @@ class Scheduler:
 
     def plan(self) -> Batch | None:
         self._enqueue_compiled()
-        for sequence in sorted(self._running, key=lambda each: each.rank):
-            if sequence.is_decoding and sequence.generated < sequence.request.max_tokens:
+        for sequence in sorted(self._running, key=attrgetter("rank")):
+            if sequence.wants_decode:
                 self._reserve(sequence, 1)
         decoding = list(self._chosen)
-        self._choose_prefills()
+        if len(decoding) < len(self._sequences):
+            self._choose_prefills()
         chosen, self._chosen = self._chosen, {}
         if not chosen:
             return None
         drafts = self._reserve_drafts([each for each in decoding if each in chosen])
         # Pieces are made last, since reserving for one sequence may move another's pages.
         owners = [(sequence, self._running[sequence]) for sequence in chosen]
-        pieces = [each.piece(lease, chosen[each], drafts.get(each, [])) for each, lease in owners]
-        batch = Batch(Plan(pieces, self.cache.take_resizes()), owners)
-        for sequence, piece, number in zip(chosen, pieces, batch.first_picks, strict=True):
+        pieces: list[Piece] = []
+        picks = 0
+        for sequence, lease in owners:
+            piece = sequence.piece(lease, chosen[sequence], drafts.get(sequence, []))
+            pieces.append(piece)
             if piece.draw:
-                sequence.await_pick(number)
-        return batch
+                sequence.await_pick(picks)
+                picks += 1 + piece.drafts
+        return Batch(Plan(pieces, self.cache.take_resizes()), owners)
 
     def masks(self, batch: Batch, drafts: list[list[int]]) -> Masks:
         """What the grammars allow a step to pick. Every step before it must have settled."""
@@ -165,13 +175,13 @@ class Scheduler:
         for (sequence, lease), piece, outcome in zip(
             batch.owners, batch.plan.pieces, outcomes, strict=True
         ):
-            self._computed_tokens += len(piece.tokens)
+            self._computed_tokens += (computed := len(piece.tokens))
             if sequence.lease is not lease:
                 continue
             if not outcome.is_finite:
                 outputs += self._drop_poisoned(sequence, piece)
                 continue
-            self.cache.commit(lease, len(piece.tokens) - piece.drafts)
+            self.cache.commit(lease, computed - piece.drafts)
             outputs += (news := sequence.absorb(piece, outcome))
             if piece.drafts and self._drafting:
                 self.cache.commit_drafts(lease, len(news) - 1)
@@ -180,7 +190,7 @@ class Scheduler:
                 self._accepted_tokens += sum(output.was_drafted for output in news)
             if news and news[-1].finish:
                 self.cancel(sequence.request.id)
-        self._may_admit |= not batch.plan.only_decodes
+        self._may_admit = self._may_admit or not batch.plan.only_decodes
         return outputs
 
     def abandon(self, batches: list[Batch], reason: str, *, keeps_pages: bool) -> list[Output]:

@@ -2,6 +2,8 @@
 
 from itertools import zip_longest
 
+from msgspec.structs import replace
+
 from ..cache.chain import TokenChain
 from ..cache.index import Lease
 from ..models.grammar import Guide
@@ -10,10 +12,11 @@ from .jobs import Fault, Finish, Output, Submit
 
 
 class Sequence:
-    def __init__(self, request: Submit, arrival: int, root: bytes, arrived_at: float) -> None:
+    def __init__(self, request: Submit, arrival: int, chain: TokenChain, arrived_at: float) -> None:
         self.request = request
         self.rank = (request.priority, arrival)  # The lower may preempt the higher.
-        self.chain = TokenChain(root, request.prompt + request.generated)
+        self.chain = chain
+        self.length = len(chain)  # Known tokens, counting those that are being picked.
         self.guide: Guide | None = None  # It has seen every generated token of the chain.
         self.checkpoints: set[int] = set()
         self.lease: Lease | None = None  # None while it waits.
@@ -24,19 +27,17 @@ class Sequence:
         self.queued_seconds: float | None = None  # Known from its first admission.
         self.miss: str | None = None
         self.may_draft = True
+        self._prompt_length = len(request.prompt)
         self._scored = request.prompt_scores if request.score_prompt else len(request.prompt) - 1
         self._cached_tokens = len(request.prompt)
         self._last = len(request.prompt) + request.max_tokens  # Its greatest length.
+        self._draw = Draw(request.sampling, len(request.prompt), masked=request.grammar is not None)
+        self._has_penalty = request.sampling.has_penalty
 
     @property
     def awaited(self) -> int:
         """Tokens that are being picked."""
         return len(self._awaited_picks)
-
-    @property
-    def length(self) -> int:
-        """Known tokens, counting those that are being picked."""
-        return len(self.chain) + len(self._awaited_picks)
 
     @property
     def gap(self) -> int:
@@ -45,7 +46,7 @@ class Sequence:
 
     @property
     def generated(self) -> int:
-        return self.length - len(self.request.prompt)
+        return self.length - self._prompt_length
 
     @property
     def room_for_drafts(self) -> int:
@@ -53,11 +54,17 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.lease is not None and self.generated > 0 and self.gap == 1
+        return (
+            self.lease is not None and self._prompt_length <= self.lease.reserved == self.length - 1
+        )
+
+    @property
+    def wants_decode(self) -> bool:
+        return self.length < self._last and self.is_decoding
 
     @property
     def is_scoring(self) -> bool:
-        return self._scored < len(self.request.prompt) - 1
+        return self._scored < self._prompt_length - 1
 
     @property
     def reusable(self) -> int:
@@ -71,45 +78,50 @@ class Sequence:
         start = end - count
         follows = self._awaited_picks[-1] if self._awaited_picks else None
         draw = None
-        if end == self.length and self.generated < request.max_tokens:
-            history = tokens[: end - 1].tobytes() if request.sampling.has_penalty else b""
-            draw = Draw(request.sampling, len(request.prompt), history, self.guide is not None)
+        if end == self.length < self._last:
+            draw = self._draw
+            if self._has_penalty:
+                draw = replace(draw, history=tokens[: end - 1].tobytes())
         return Piece(
             start=start,
             tokens=(tokens[start:end].tolist() if follows is None else [0]) + drafts,
             follows=follows,
-            tables=tuple(table.tobytes() for table in lease.tables),
+            tables=tuple(map(bytes, lease.tables)),
             draw=draw,
             targets=request.prompt[start + 1 : end + 1] if self.is_scoring else [],
             top_logprobs=request.top_logprobs,
             drafts=len(drafts),
-            trails=lease.trails(start),
+            trails=lease.trails(start) if lease.spares else {},
         )
 
     def await_pick(self, number: int) -> None:
         self._awaited_picks.append(number)
+        self.length += 1
 
     def suspend(self) -> None:
         """Forget the lease and the steps under way. The same tokens will be picked again."""
         self.expected_hit = self.lease.committed if self.lease else 0
         self.lease = None
         self._awaited_picks.clear()
+        self.length = len(self.chain)
 
     def absorb(self, piece: Piece, outcome: Outcome) -> list[Output]:
         """Take in what a step found, up to the sequence's end, and return the news."""
-        if len(self.chain) == len(self.request.prompt):
+        if piece.start < self._prompt_length == len(self.chain):
             self._cached_tokens = max(0, self._cached_tokens - len(piece.tokens))
-        # After a preemption, rows that were scored before may be computed again.
-        prompt_scores = outcome.target_scores[max(0, self._scored - piece.start) :]
-        self._scored += len(prompt_scores)
+        if prompt_scores := outcome.target_scores:
+            # After a preemption, rows that were scored before may be computed again.
+            prompt_scores = prompt_scores[max(0, self._scored - piece.start) :]
+            self._scored += len(prompt_scores)
         outputs: list[Output] = []
         if outcome.tokens:
             del self._awaited_picks[0]
+            self.length -= 1
         elif prompt_scores or piece.end == self._last:
             outputs.append(self._output(finish="length" if piece.end == self._last else None))
         for token, score in zip_longest(outcome.tokens, outcome.scores):
             outputs.append(output := self._append(token, score))
-            output.was_drafted = len(outputs) < len(outcome.tokens)
+            output.was_drafted = piece.drafts > 0 and len(outputs) < len(outcome.tokens)
             if output.finish:
                 break
         if outputs:
@@ -130,10 +142,11 @@ class Sequence:
                 return self.failure(
                     "grammar_failed", f"the reply's format could not be enforced: {error}"
                 )
-        self.chain.tokens.append(token)
+        (tokens := self.chain.tokens).append(token)
+        self.length += 1
         if token in self.request.stop_tokens:
             return self._output(token, score, "stop")
-        return self._output(token, score, "length" if len(self.chain) == self._last else None)
+        return self._output(token, score, "length" if len(tokens) == self._last else None)
 
     def _output(
         self,

@@ -89,6 +89,7 @@ class _Worker:
     def take_turn(self) -> None:
         if self._engine.is_idle:
             self._obey(self.wait_for_command())
+            self._step_seconds = 0.0  # Or a page copy would come before a newcomer's first token.
         while not self._link.commands.empty():
             self._obey(self._link.commands.get())
         copying = partial(self._gate.advance, self._step_seconds, is_streaming=self._is_streaming)
@@ -184,6 +185,8 @@ def main() -> None:
         return
     if order.wire_memory:
         _wire_memory(ready)
+    gc.collect()
+    gc.freeze()  # The model stays for good too.
     link.send(ready)
     _Worker(engine, gate, link).serve()
 

@@ -7,6 +7,7 @@ disk that falls behind costs pages that memory has dropped meanwhile, and nothin
 
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..chain import TokenChain
@@ -72,14 +73,16 @@ class Saver:
     def follow(self, trail: Trail, *, at_once: bool = False) -> None:
         """See to the pages that a sequence has added."""
         chain, survey = trail.chain, self._survey
+        if survey.histories and len(chain) - trail.history < _STRIDE_TOKENS and not at_once:
+            return
         reach = survey.reach(chain, self._worth_saving(len(chain)), trail.history)
         if survey.histories:
             if reach - trail.history < _STRIDE_TOKENS and not at_once:
                 return
             for shelf in survey.histories:
                 size = shelf.group.page_tokens
-                ends = range(trail.history + size, reach + 1, size)
-                self._enlist([Page(shelf.number, chain.digest(end)) for end in ends])
+                places = range(trail.history // size, reach // size)
+                self._enlist(shelf.number, chain.names(places, size))
             trail.history = reach
         if survey.checkpointed:
             self._follow_checkpoints(trail, reach)
@@ -155,14 +158,14 @@ class Saver:
             if size <= (boundary - trail.checkpoint) * _SNAPSHOT_BYTES_A_TOKEN:
                 pages |= dict.fromkeys(unsaved)
                 trail.checkpoint, seen = boundary, [needed.stop for needed in needs]
-        self._enlist(list(pages))
+        for shelf in survey.checkpointed:
+            self._enlist(shelf.number, (name for group, name in pages if group == shelf.number))
 
-    def _enlist(self, pages: list[Page]) -> None:
-        unsaved = self._unsaved(pages)
-        for group, form in enumerate(self._store.formats):
-            names = [page.name for page in unsaved if page.group == group]
-            for start in range(0, len(names), form.most_pages):
-                self._backlog.append(_Run(group, names[start : start + form.most_pages]))
+    def _enlist(self, group: int, names: Iterable[bytes]) -> None:
+        unsaved = [name for name in names if not self._store.has(group, name)]
+        most = self._store.formats[group].most_pages
+        for start in range(0, len(unsaved), most):
+            self._backlog.append(_Run(group, unsaved[start : start + most]))
 
     def _unsaved(self, pages: list[Page]) -> list[Page]:
         return [page for page in pages if not self._store.has(*page)]

@@ -1,6 +1,7 @@
 """What memory and the disk hold of a chain, taken together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from ..chain import TokenChain
@@ -32,31 +33,17 @@ class Survey:
         """The deepest boundary in `known` to `limit` for the groups that keep history."""
         for shelf in self.histories:
             size = shelf.group.page_tokens
-            end = known + size
-            while end <= limit and self._exists(shelf, chain.digest(end)):
-                end += size
-            limit = min(limit, end - size)
+            places = range(known // size, limit // size)
+            found = takewhile(bool, self._existing(shelf, chain.names(places, size)))
+            limit = min(limit, (places.start + sum(found)) * size)
         return max(known, self._layout.boundary_before(limit))
 
-    def checkpoints(self, chain: TokenChain, start: int, end: int) -> Iterator[int]:
+    def checkpoints(self, chain: TokenChain, start: int, end: int) -> Sequence[int]:
         """The boundaries after `start`, up to `end`, where the other groups can resume."""
-        alignment = self._layout.alignment
-        # For each of them: the next place to look at, and the last place that had no page.
-        places = [shelf.group.pages_to_resume(start).start for shelf in self.checkpointed]
-        gaps = [place - 1 for place in places]
-        for boundary in range(start + alignment, end + 1, alignment):
-            if not self._exists(self.checkpointed[0], chain.digest(boundary)):
-                continue  # As nearly all do.
-            is_whole = True
-            for n, shelf in enumerate(self.checkpointed):
-                needed, size = shelf.group.pages_to_resume(boundary), shelf.group.page_tokens
-                for place in range(max(places[n], needed.start), needed.stop):
-                    if not self._exists(shelf, chain.digest((place + 1) * size)):
-                        gaps[n] = place
-                places[n] = needed.stop
-                is_whole &= gaps[n] < needed.start
-            if is_whole:
-                yield boundary
+        boundaries = range(start + self._layout.alignment, end + 1, self._layout.alignment)
+        for shelf in self.checkpointed:
+            boundaries = self._resumable(shelf, chain, boundaries)
+        return boundaries
 
     def deepest_hit(self, chain: TokenChain, limit: int) -> Hit:
         """Its pages are in the order of their tokens.
@@ -66,12 +53,24 @@ class Survey:
         """
         reach = self.reach(chain, limit)
         hit = max(self.checkpoints(chain, 0, reach), default=0) if self.checkpointed else reach
-        ends = sorted(
-            ((place + 1) * shelf.group.page_tokens, shelf.number)
-            for shelf in self._shelves
-            for place in shelf.group.pages_to_resume(reach if shelf.group.keeps_history else hit)
-        )
-        return Hit(hit, [Page(number, chain.digest(end)) for end, number in ends])
+        ends: list[tuple[int, int, bytes]] = []
+        for shelf in self._shelves:
+            group, size = shelf.group, shelf.group.page_tokens
+            places = group.pages_to_resume(reach if group.keeps_history else hit)
+            names = enumerate(chain.names(places, size), places.start + 1)
+            ends += [(pages * size, shelf.number, name) for pages, name in names]
+        return Hit(hit, [Page(number, name) for _, number, name in sorted(ends)])
 
-    def _exists(self, shelf: Shelf, name: bytes) -> bool:
-        return name in shelf.page_named or self._store.has(shelf.number, name)
+    def _resumable(self, shelf: Shelf, chain: TokenChain, boundaries: Sequence[int]) -> list[int]:
+        if not boundaries:
+            return []
+        needed, size = shelf.group.pages_to_resume, shelf.group.page_tokens
+        first, stop = needed(boundaries[0]).start, boundaries[-1] // size
+        exists = bytes(first) + bytes(self._existing(shelf, chain.names(range(first, stop), size)))
+        # Nearly all are ruled out by their last page.
+        likely = (at for at in boundaries if exists[at // size - 1])
+        return [at for at in likely if exists.find(False, needed(at).start, at // size) < 0]
+
+    def _existing(self, shelf: Shelf, names: Iterable[bytes]) -> Iterator[bool]:
+        in_memory, has, group = shelf.page_named, self._store.has, shelf.number
+        return (name in in_memory or has(group, name) for name in names)

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Sequence
 
+import numpy as np
+
 # A longer match is the better guide, and the latest of equal ones.
 _MATCH_LENGTHS = (3, 6, 12)
 # Older tokens are not searched, so that a search's cost is bounded.
@@ -22,7 +24,7 @@ class Lookup:
         verdicts: list[bool] = []
         for token in self._tokens[self._seen :]:
             self._seen += 1
-            self._text = self._text[1 - _REACH :] + _spell([token])
+            self._text = self._text[1 - _REACH :] + chr(token % sys.maxunicode)
             if self._source is not None:
                 verdicts.append(self._tokens[self._source] == token)
                 if verdicts[-1]:
@@ -53,4 +55,5 @@ class Lookup:
 
 
 def _spell(tokens: Sequence[int]) -> str:
-    return "".join([chr(token % sys.maxunicode) for token in tokens])
+    codes = np.asarray(tokens, "<u4") % sys.maxunicode
+    return codes.astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
