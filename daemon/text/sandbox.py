@@ -6,17 +6,19 @@ at every turn of a loop, every call, and wherever a value can be kept and grown.
 
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sized
 from contextvars import ContextVar
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn, TypeVar, cast
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace, missing
 
 from .. import limits
 
@@ -24,6 +26,14 @@ T = TypeVar("T")
 _SEQUENCES = (str, list, tuple)
 _LONGEST_NUMBER = 2**14  # In bits.
 _PADDINGS = ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "lipsum")
+_type_of: Callable[[object], type] = type  # `isinstance` asks a namespace for its class, slowly.
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+# Jinja allows these too, but finding that out took most of a long chat's render.
+_HARMLESS: dict[type, set[str]] = {
+    dict: {"get", "items", "keys", "values"},
+    str: {"split", "startswith", "endswith", "strip", "lstrip", "rstrip"},
+    LoopContext: {"index", "index0", "first", "last", "previtem", "nextitem"},
+}
 
 
 class RunawayError(Exception):
@@ -35,13 +45,12 @@ class _Timer:
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._end = seconds, time.thread_time() + seconds
-        self._next_look = time.monotonic() + seconds  # That clock is much cheaper to read.
+        self.next_look = time.monotonic() + seconds  # That clock is much cheaper to read.
 
-    def check(self) -> None:
-        if (now := time.monotonic()) >= self._next_look:
-            if (left := self._end - time.thread_time()) <= 0:
-                raise RunawayError(f"ran for more than {self._seconds:.3g} s")
-            self._next_look = now + left
+    def look(self) -> None:
+        if (left := self._end - time.thread_time()) <= 0:
+            raise RunawayError(f"ran for more than {self._seconds:.3g} s")
+        self.next_look = time.monotonic() + left
 
 
 _timer = ContextVar[_Timer]("timer")
@@ -61,17 +70,38 @@ class _GenerationTag(Extension):
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = _type_of(obj)
+        if attribute in _HARMLESS.get(kind, ()):
+            return getattr(obj, attribute)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is Namespace and attribute[:1] != "_":
+            value = getattr(obj, attribute, missing)
+            return self.undefined(obj=obj, name=attribute) if value is missing else value
+        return super().getattr(obj, attribute)
+
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         for argument in (*args, *kwargs.values()):
-            _checked(context, argument)
-        return _checked(context, super().call(context, function, *args, **kwargs))
+            if issubclass(_type_of(argument), _SEQUENCES):
+                _check_size(len(argument))
+        kind = _type_of(function)
+        is_plain = kind is BuiltinMethodType and _type_of(function.__self__) in _HARMLESS
+        if not (is_plain or kind is Macro or function is Namespace):
+            return _checked(context, super().call(context, function, *args, **kwargs))
+        # These three need none of the context that Jinja would look for ways to hand them.
+        kwargs.pop("_loop_vars", None)
+        kwargs.pop("_block_vars", None)
+        if kind is Macro:
+            args = context.eval_ctx, *args
+        return _checked(context, function(*args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, int) and isinstance(right, int):
             _check_number(left.bit_length() * (right if operator == "**" else 1))
         for repeated, times in ((left, right), (right, left)):
             if isinstance(repeated, _SEQUENCES) and isinstance(times, int):
-                _check_size(_size(repeated) * times)
+                _check_size(len(cast(Sized, repeated)) * times)
         return super().call_binop(context, operator, left, right)
 
     @staticmethod
@@ -159,7 +189,8 @@ def _add_checks(tree: nodes.Template) -> None:
         turn = through("_checked", nodes.Const(None, lineno=loop.lineno))
         loop.body.insert(0, nodes.ExprStmt(turn, lineno=loop.lineno))
     for assignment in list(tree.find_all(nodes.Assign)):
-        assignment.node = through("_checked", assignment.node)  # pyright: ignore[reportArgumentType]
+        if not isinstance(assignment.node, nodes.Const | nodes.Call):
+            assignment.node = through("_checked", assignment.node)  # pyright: ignore[reportArgumentType]
     for call in [*tree.find_all(nodes.Call), *tree.find_all(nodes.Filter)]:
         named = call.node if isinstance(call, nodes.Call) else call
         if getattr(named, "attr", None) in _PADDINGS or getattr(named, "name", None) in _PADDINGS:
@@ -169,9 +200,11 @@ def _add_checks(tree: nodes.Template) -> None:
 
 
 @jinja2.pass_context  # Which keeps the compiler from working it out once and for all.
-def _checked(_: Context, value: T) -> T:
-    _timer.get().check()
-    _check_size(_size(value))
+def _checked(_: Context, value: Any) -> Any:
+    if time.monotonic() >= (timer := _timer.get()).next_look:
+        timer.look()
+    if issubclass(_type_of(value), _SEQUENCES):
+        _check_size(len(value))
     return value
 
 
@@ -180,10 +213,6 @@ def _width(_: Context, value: T) -> T:
     if isinstance(value, int):
         _check_size(value)
     return value
-
-
-def _size(value: Any) -> int:
-    return len(value) if isinstance(value, _SEQUENCES) else 0  # pyright: ignore[reportUnknownArgumentType]
 
 
 def _check_size(size: int) -> None:
