@@ -61,10 +61,14 @@ def gaps(streams: Sequence[Stream], start: float = -math.inf, end: float = math.
     }
 
 
+def shared_span(streams: Sequence[Stream]) -> tuple[float, float]:
+    """From the last stream's first token to the first stream's last."""
+    return max(s.arrivals[0] for s in streams), min(s.arrivals[-1] for s in streams)
+
+
 def decode_rate(streams: Sequence[Stream], counted: Sequence[Stream] = ()) -> float | None:
     """Tokens a second, of all or of those `counted`, while every stream is decoding."""
-    start = max(stream.arrivals[0] for stream in streams)
-    end = min(stream.arrivals[-1] for stream in streams)
+    start, end = shared_span(streams)
     if end <= start:
         return None
     tokens = sum(start < at <= end for stream in counted or streams for at in stream.arrivals)

@@ -61,6 +61,7 @@ class Stream:
     sent: float = 0.0
     # One for each token. Tokens that came in one read have the same time.
     arrivals: list[float] = field(default_factory=list[float])
+    first_text: float | None = None  # Reasoning counts.
     text: str = ""  # Without reasoning.
     model: str | None = None
     prompt_tokens: int | None = None
@@ -75,7 +76,8 @@ class Stream:
 
     @property
     def first_token_seconds(self) -> float:
-        return self.arrivals[0] - self.sent
+        """Until text comes. Only a server that sends ids shows a token that has none."""
+        return (self.first_text or self.arrivals[0]) - self.sent
 
 
 async def receive(endpoint: Endpoint, path: str, body: Json, stream: Stream) -> None:
@@ -162,6 +164,8 @@ class _Reader:
             length = len(delta.reasoning_content or delta.reasoning or delta.tool_calls or "")
         self._stream.text += text
         length += len(text)
+        if length and not self._stream.first_text:
+            self._stream.first_text = now
         self._has_ids |= bool(choice.token_ids)
         count = len(choice.token_ids or ()) if self._has_ids else min(length, 1)
         self._stream.arrivals += [now] * count

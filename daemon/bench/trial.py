@@ -13,6 +13,7 @@ from .stream import Json, Stream, receive
 # Python's own HTTP server, which mlx_lm.server uses, drops connections that come all at once.
 STAGGER_SECONDS = 0.002
 _CACHE_SLACK = 16  # Beyond the template's own tokens, what two new prompts may share by chance.
+_PHRASE_WORDS, _FEWEST_PHRASES = 4, 16
 
 
 class Size(Struct, frozen=True, kw_only=True):
@@ -49,6 +50,14 @@ def said(role: str, content: str) -> Json:
     return {"role": role, "content": content}
 
 
+def _is_looping(stream: Stream) -> bool:
+    """Most of its phrases came before, and its tokens came several at a time, as drafts do."""
+    words = stream.text.split()
+    phrases = [tuple(words[at : at + _PHRASE_WORDS]) for at in range(len(words) - _PHRASE_WORDS)]
+    is_repetitive = len(phrases) >= _FEWEST_PHRASES and len(set(phrases)) < len(phrases) / 2
+    return is_repetitive and len(set(stream.arrivals)) < 0.75 * len(stream.arrivals)
+
+
 @dataclass
 class Trial:
     client: Client
@@ -79,6 +88,8 @@ class Trial:
             and (stream.cached_tokens or 0) > ruler.template_tokens + _CACHE_SLACK
         ):
             self.doubts.append("a prompt that should be new was in the server's cache")
+        if _is_looping(stream):
+            self.doubts.append("replies repeated themselves, which flatters a server that drafts")
         return stream
 
     async def ask_together(

@@ -8,7 +8,7 @@ from functools import partial
 import trio
 
 from .endpoint import ServerError
-from .figures import Figures, counts, decode_rate, first_tokens, gaps, throughput
+from .figures import Figures, counts, decode_rate, first_tokens, gaps, shared_span, throughput
 from .stream import Stream
 from .trial import STAGGER_SECONDS, Trial, said
 
@@ -21,6 +21,7 @@ _TURN_REPLY_TOKENS = 64
 _SETTLING_TOKENS = 24
 _JUST_AFTER_SECONDS = 0.1  # By then the long prompt has been tokenized, and so is ahead.
 _POLL_SECONDS = 0.01
+_LEAST_SHARE_DECODED_TOGETHER = 0.1
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,13 @@ async def _streams(contexts: Sequence[int], trial: Trial, **fields: object) -> F
     prompts = [trial.prose.prompt(size.prompt(n)) for n in contexts[: size.streams(len(contexts))]]
     streams = await trial.ask_together(prompts, size.reply_tokens, **fields)
     figures = first_tokens(streams) | gaps(streams) | throughput(streams) | counts(streams)
-    if rate := decode_rate(streams):
-        return {"decode_tokens_per_second": rate} | figures
-    trial.doubts.append("the streams never all decoded at once, so there is no decode rate")
-    return figures
+    if not (rate := decode_rate(streams)):
+        trial.doubts.append("the streams never all decoded at once, so there is no decode rate")
+        return figures
+    start, end = shared_span(streams)
+    if rate * (end - start) < _LEAST_SHARE_DECODED_TOGETHER * figures["reply_tokens"]:
+        trial.doubts.append("the decode rate rests on few tokens; raise --reply-tokens")
+    return {"decode_tokens_per_second": rate} | figures
 
 
 async def _agents(trial: Trial) -> Figures:

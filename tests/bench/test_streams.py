@@ -66,6 +66,19 @@ def test_the_role_and_comments_are_not_the_first_token():
     assert (stream.prompt_tokens, stream.cached_tokens, stream.model) == (40, 32, "mock")
 
 
+def test_a_token_without_text_is_no_earlier_for_having_an_id():
+    stream = Stream()
+
+    def script(_):
+        yield delta(ids=[1])
+        yield once(stream, 1)
+        yield from (delta(ids=[2], reasoning="a"), delta("stop", ids=[3]))
+
+    played(script, stream)
+    assert stream.first_token_seconds == stream.arrivals[1] - stream.sent
+    assert stream.arrivals[1] > stream.arrivals[0]
+
+
 def test_events_may_be_cut_anywhere():
     events = [*said("é", "日本"), delta("stop")]
     data = "\r\n\r\n".join(f"data:{json.dumps(e, ensure_ascii=False)}" for e in events).encode()

@@ -17,7 +17,9 @@ from support.mock_completions import (
 )
 from treadle.daemon.bench.endpoint import Endpoint
 from treadle.daemon.bench.measure import Plan, connect, measure
+from treadle.daemon.bench.prose import Prose, Ruler
 from treadle.daemon.bench.report import results_text
+from treadle.daemon.bench.stream import Stream
 from treadle.daemon.bench.trial import Size
 from treadle.daemon.bench.workloads import WORKLOADS
 
@@ -134,6 +136,29 @@ def test_extensions_are_dropped_for_a_server_that_refuses_them():
 def test_what_spoils_a_figure_is_said(script, doubt):
     assert doubt in results_text([measured("streams-1", script)[0]])
     assert doubt not in results_text([measured("streams-1")[0]])
+
+
+@pytest.mark.parametrize("is_loop", [True, False])
+def test_drafts_of_a_reply_that_loops_are_doubted(is_loop):
+    def script(body):
+        for step in range(8):
+            text = "".join(f" w{0 if is_loop else step}{n}" for n in range(4))
+            yield delta(content=text, ids=[1, 2, 3, 4])
+        yield delta("length")
+
+    doubts = measured("streams-1", script)[0].doubts
+    assert any("repeated themselves" in doubt for doubt in doubts) == is_loop
+
+
+def test_a_decode_rate_from_a_brief_overlap_is_doubted():
+    class Overlapping:
+        size, prose, doubts = Size(), Prose("", "", Ruler()), []
+
+        async def ask_together(self, *_):
+            return [Stream(arrivals=list(range(at, at + 100))) for at in (1, 97)]
+
+    assert trio.run(WORKLOADS["streams-2"].play, Overlapping())["decode_tokens_per_second"] == 2
+    assert Overlapping.doubts == ["the decode rate rests on few tokens; raise --reply-tokens"]
 
 
 @pytest.mark.parametrize(
