@@ -8,13 +8,13 @@ import tempfile
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, cast
 
 import msgspec
 import tomlkit
 
 from .errors import UserError
-from .settings import ModelSettings, Name, Settings, Size, is_loopback, normal_name
+from .settings import ModelSettings, Name, Settings, Size, SizeOrZero, is_loopback, normal_name
 from .sizes import parse_size
 
 Table = dict[str, Any]
@@ -174,7 +174,7 @@ def _checked(key: str, value: object, kind: Any, label: str) -> Any:
 
 
 def _interpreted(key: str, text: str, kind: Any) -> object:
-    if Size in (kind, *get_args(kind)):
+    if kind in (Size, Size | None, SizeOrZero):
         return parse_size(text)
     if kind in (bool, bool | None):
         return _SWITCH_WORDS.get(text.lower(), text)

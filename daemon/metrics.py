@@ -5,6 +5,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from ..cache.disk.news import Totals
+
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _RATES = (1, 2, 5, 10, 20, 35, 50, 75, 100, 150, 250, 500, 1000)
@@ -36,6 +38,17 @@ _OBSERVATIONS = {
     "seconds": _histogram("request_seconds", "From arrival to the last token."),
     "tokens_per_second": _histogram("tokens_per_second", "A request's decoding rate.", _RATES),
 }
+# By their names in the disk tier's totals.
+_DISK = {
+    name: _counter(f"disk_{name}", meaning)
+    for name, meaning in {
+        "restored_tokens": "Prompt tokens that came from the disk cache.",
+        "read_bytes": "Read from the disk cache.",
+        "written_bytes": "Written to the disk cache.",
+        "misses": "Files of the disk cache that could not be used.",
+        "failed_writes": "Writes to the disk cache that failed.",
+    }.items()
+}
 # By their names in a model's status.
 _GAUGES = {
     name: Gauge(name, meaning, ["model"], "treadle", registry=_registry)
@@ -61,6 +74,11 @@ def record_request(summary: Mapping[str, Any]) -> None:
     for name, histogram in _OBSERVATIONS.items():
         if summary[name] is not None:
             histogram.labels(model).observe(summary[name])
+
+
+def record_disk(model: str, before: Totals, now: Totals) -> None:
+    for name, counter in _DISK.items():
+        counter.labels(model).inc(getattr(now, name) - getattr(before, name))
 
 
 def exposition(statuses: Iterable[Mapping[str, Any]]) -> bytes:

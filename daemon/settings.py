@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 Size = Annotated[int, Meta(gt=0, le=2**60, title="size")]
+SizeOrZero = Annotated[int, Meta(ge=0, le=2**60, title="size")]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Interval = Annotated[float, Meta(ge=0.01, le=1e9)]
 Name = Annotated[str, Meta(min_length=1, pattern=r"\A[^\x00-\x1f\ud800-\udfff]*\Z")]
@@ -45,7 +46,7 @@ class Settings(Struct, kw_only=True):
     kv_bits: KvBits = 16
     disk_cache: bool = True
     disk_cache_size: Size = 20 * 2**30
-    disk_free_floor: Size = 10 * 2**30
+    disk_free_floor: SizeOrZero = 10 * 2**30
     draft: Name = "auto"
     draft_depth: DraftDepth | None = None
     kernels: bool = True

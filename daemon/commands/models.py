@@ -77,6 +77,9 @@ def pull(
     if not answer:
         raise UserError("the daemon stopped during the download; pull again to resume it")
     show(answer, as_json, f"{model} is in {answer['folder']}")
+    if superseded := answer["superseded_bytes"]:
+        advice = "`hf cache ls --revisions` lists them, and `hf cache rm REVISION` deletes one"
+        note(f"its earlier revisions are kept, and take {size(superseded)}; {advice}")
 
 
 @app.command()

@@ -125,6 +125,18 @@ def disk_bytes(name: str) -> int | None:
     return None
 
 
+def superseded_bytes(name: str) -> int:
+    """What earlier revisions of a model's weights still take in the cache."""
+    if copies := list(_copies(name)):
+        current, every = copies[0], [file for copy in copies for file in copy]
+    elif folder := snapshot(name):
+        current, every = folder.glob("*.safetensors"), folder.parent.glob("*/*.safetensors")
+    else:
+        return 0
+    blobs = {file.resolve() for file in every} - {file.resolve() for file in current}
+    return sum(blob.stat().st_size for blob in blobs if blob.is_file())
+
+
 def goes_with(name: str, removed: str) -> bool:
     """Whether removing the one model from the cache takes the other too."""
     if removed == name or _is_one_repository(removed, quants.split_name(name)[0]):

@@ -46,7 +46,7 @@ def pull_model(name: str) -> Iterator[dict[str, Any]]:
         folder = hub.snapshot(name) or hub.cached_path(name)
     except CheckpointError as error:
         raise UserError(f"cannot pull {name}: {error}") from None
-    yield {"id": name, "folder": str(folder)}
+    yield {"id": name, "folder": str(folder), "superseded_bytes": hub.superseded_bytes(name)}
 
 
 def inspect_model(name: str, settings: Settings) -> dict[str, Any]:

@@ -197,8 +197,6 @@ async def _in_time(read: Callable[[], _T]) -> _T:
 
 
 def _log_ready(name: str, ready: Ready) -> None:
-    if ready.warning:
-        _log.warning("running slower than possible", model=name, reason=ready.warning)
     _log.info(
         "model ready",
         model=name,

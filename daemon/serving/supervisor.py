@@ -8,6 +8,7 @@ import structlog
 import trio
 from msgspec.structs import replace
 
+from ...cache.disk.news import Totals
 from ...models.drafters.kinds import LOOKUP, OFF
 from ...scheduler.messages import CacheCleared, Flush, Load, Ready, Refused, Report
 from .. import metrics
@@ -41,6 +42,7 @@ class Supervisor:
         self._name, self._order, self._settings, self._changes = name, order, settings, changes
         self._model: LoadedModel | None = None
         self._pause = 0.0
+        self._disk_totals = Totals()  # The current worker's, as far as the metrics have them.
 
     async def run(self, first_ready: Callable[[Ready], LoadedModel]) -> str:
         """Returns only when no worker can be started, with the reason."""
@@ -72,13 +74,16 @@ class Supervisor:
             return ready
         if self._model:
             _log.info("worker restarted", model=self._name, worker_pid=worker.pid)
+        if ready.warning:
+            _log.warning("running slower than possible", model=self._name, reason=ready.warning)
         self._model = model = self._model or first_ready(ready)
         model.attach(worker, ready)
+        self._disk_totals = Totals()
         attached_at = trio.current_time()
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._watch, model, worker)
-                await _listen(model, worker)
+                await self._listen(model, worker)
                 nursery.cancel_scope.cancel()
         except BaseException:  # The model is leaving, or the daemon is stopping.
             await self._flush(model, worker)
@@ -111,7 +116,7 @@ class Supervisor:
         if self._order.disk:
             worker.send(Flush(_FLUSH_SECONDS))
             with trio.move_on_after(_FLUSH_SECONDS, shield=True) as patience:
-                await _listen(model, worker)
+                await self._listen(model, worker)
             if patience.cancelled_caught:
                 _log.warning("disk cache not flushed", model=self._name, seconds=_FLUSH_SECONDS)
         model.release_worker()
@@ -145,11 +150,13 @@ class Supervisor:
             with trio.move_on_after(patience):
                 await self._changes.next()
 
-
-async def _listen(model: LoadedModel, worker: WorkerProcess) -> None:
-    """Until the worker is gone."""
-    while event := await worker.receive():
-        if isinstance(event, Report):
-            model.absorb(event)
-        elif isinstance(event, CacheCleared):
-            model.note_cache_cleared()
+    async def _listen(self, model: LoadedModel, worker: WorkerProcess) -> None:
+        """Until the worker is gone."""
+        while event := await worker.receive():
+            if isinstance(event, Report):
+                model.absorb(event)
+                if event.disk != self._disk_totals:
+                    metrics.record_disk(self._name, self._disk_totals, event.disk)
+                    self._disk_totals = event.disk
+            elif isinstance(event, CacheCleared):
+                model.note_cache_cleared()

@@ -9,6 +9,7 @@ from support.daemons import INSTALLED, eventually, logged, serving, treadle
 from support.disks import page_files
 
 PROMPT = list(range(100, 300))
+NO_FLOOR = "disk_free_floor = 0"
 
 
 def ask(daemon, prompt=PROMPT):
@@ -22,7 +23,7 @@ def unload(daemon):
 
 def test_pages_outlast_workers_and_daemons_but_not_their_weights(tmp_path, env, home):
     model = copy_checkpoint("qwen3_5", tmp_path / "model", max_position_embeddings=30_000)
-    with serving(model, "--kv-cache", "8MiB", command=[INSTALLED]) as daemon:
+    with serving(model, "--kv-cache", "8MiB", command=[INSTALLED], config=NO_FLOOR) as daemon:
         _, text = ask(daemon)
         eventually(lambda: len(page_files(daemon.home)) == 3)
         os.kill(daemon.status()["worker_pid"], signal.SIGKILL)
@@ -31,6 +32,8 @@ def test_pages_outlast_workers_and_daemons_but_not_their_weights(tmp_path, env, 
         assert logged(daemon.home, "disk cache hit", model=daemon.model, tokens=192)
         shown = daemon.control.get("/cache").json()
         assert shown["models"][0]["disk_restored_tokens"] == 192
+        metric = f'treadle_disk_restored_tokens_total{{model="{model}"}} 192'
+        assert metric in daemon.http.get("/metrics").text
         assert [(each["id"], each["files"]) for each in shown["disk"]["models"]] == [
             (str(model), 3)
         ]
@@ -46,7 +49,7 @@ def test_pages_outlast_workers_and_daemons_but_not_their_weights(tmp_path, env, 
         assert ask(daemon)[0] == 0
         unload(daemon)
         assert not page_files(daemon.home)
-        daemon.configure("")
+        daemon.configure(NO_FLOOR)
 
         # Only the flush at a stop saves a reply that is still under way.
         extras = {"ignore_eos": True, "return_token_ids": True}

@@ -64,6 +64,19 @@ def test_another_programs_broken_download_is_completed(hub, env, home, lost):
     assert listed()
 
 
+def test_an_update_says_what_the_earlier_revision_takes(hub, env):
+    def pull(revision):
+        hub.revision = revision
+        return treadle(env | hub.env, "models", "pull", "acme/whole", "--json")
+
+    assert "earlier revisions" not in pull("first").stderr
+    weights = hub.repositories["acme/whole"] / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
+    done = pull("second")
+    assert json.loads(done.stdout)["superseded_bytes"] == weights.stat().st_size
+    assert "earlier revisions are kept" in done.stderr
+
+
 def test_a_models_life_from_pull_to_removal(hub):
     with serving(None, "--kv-cache", "8MiB", command=[INSTALLED], env=hub.env) as daemon:
         daemon.model = "acme/sharded"
