@@ -6,6 +6,8 @@ import signal
 from pathlib import Path
 
 import psutil
+from lineup import MODELS, Model
+from traffic import PATIENCE_SECONDS
 
 from support.daemons import Daemon, eventually
 
@@ -13,33 +15,50 @@ Census = dict[str, dict[str, int]]  # By process, then by resource.
 # Allocators keep some of what they are given back, and MLX may put an array in a larger buffer that
 # it has spare. Whatever is counted must be back exactly.
 SLACK = {"resident bytes": 16 * 2**20, "array bytes": 64 * 2**10}
+# A GPU's buffers come in larger pages. And MLX keeps compiled code and graphs for each new shape,
+# in caches that are bounded but take longer to fill than a soak there lasts.
+GPU_WORKER_SLACK = {"resident bytes": 256 * 2**20, "array bytes": 256 * 2**10}
+
+
+def status_of(daemon: Daemon, model: Model) -> dict:
+    statuses = daemon.control.get("/status").json()["models"]
+    return next(each for each in statuses if Path(each["id"]).name == model.checkpoint)
+
+
+def live_worker(daemon: Daemon, model: Model) -> dict:
+    """The model's status, once a reply has shown that its worker is not frozen, dead or loading."""
+    body = {"model": model.checkpoint, "prompt": "north", "max_tokens": 1}
+    response = daemon.control.post("/v1/completions", json=body, timeout=PATIENCE_SECONDS)
+    assert response.is_success, response.text
+    return status_of(daemon, model)
 
 
 def take_census(daemon: Daemon) -> Census:
-    def models() -> list[dict]:
-        return daemon.control.get("/status").json()["models"]
+    def is_at_rest() -> bool:
+        statuses = daemon.control.get("/status").json()["models"]
+        return not any(each["running"] or each["waiting"] for each in statuses)
 
-    for name in daemon.control.get("/config").json()["settings"]["models"]:
-        # A reply shows that its worker is not unloaded, frozen or dead.
-        body = {"model": name, "prompt": "north", "max_tokens": 1}
-        daemon.control.post("/v1/completions", json=body).raise_for_status()
-    eventually(lambda: not any(model["running"] or model["waiting"] for model in models()))
+    eventually(is_at_rest)
     daemon.control.post("/cache/clear").raise_for_status()
     census = {}
-    for model in models():
-        pages = {key: model[key] for key in ("pages_in_use", "kv_bytes_allocated")}
-        census[Path(model["id"]).name] = pages | _holdings(daemon, model["worker_pid"])
+    for model in MODELS:
+        status = status_of(daemon, model)
+        pages = {key: status[key] for key in ("pages_in_use", "kv_bytes_allocated")}
+        census[model.checkpoint] = pages | _holdings(daemon, status["worker_pid"])
     process = psutil.Process(daemon.process.pid)
     eventually(lambda: all(each.status == "LISTEN" for each in process.net_connections("tcp")))
     return census | {"daemon": _holdings(daemon, process.pid)}
 
 
-def growth(warm: Census, last: Census) -> list[str]:
+def growth(warm: Census, last: Census, *, is_on_gpu: bool) -> list[str]:
+    def slack(process: str) -> dict[str, int]:
+        return GPU_WORKER_SLACK if is_on_gpu and process != "daemon" else SLACK
+
     return [
         f"{process}: {resource} grew from {before:,} to {last[process][resource]:,}"
         for process, holdings in warm.items()
         for resource, before in holdings.items()
-        if last[process][resource] > before + SLACK.get(resource, 0)
+        if last[process][resource] > before + slack(process).get(resource, 0)
     ]
 
 

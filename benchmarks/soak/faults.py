@@ -3,57 +3,80 @@
 import os
 import random
 import signal
+import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import cycle
 
 import trio
+from census import live_worker, status_of
+from lineup import MODELS, Model
+from traffic import PATIENCE_SECONDS
 
 from support.daemons import Daemon
 
-FULL_DISK_SECONDS = 2
+MEDDLING_SECONDS = 2
+FULL_DISK_SECONDS = 3
+# After a failed write a worker saves nothing for 30 s, so more would leave the disk cache unused.
+SECONDS_A_FULL_DISK = 120
 
 
 class Faults:
     def __init__(self, daemon: Daemon, chance: random.Random) -> None:
         self._daemon, self._chance = daemon, chance
         self._config = (daemon.home / "config.toml").read_text()
-        self._victims = cycle(daemon.control.get("/config").json()["settings"]["models"])
-        self.struck: Counter[str] = Counter()
-        self.fatal = (self.kill_worker, self.freeze_worker, self.unload)
-        self.mild = (self.reload_config, self.fill_disk, self.damage_files)
+        fatal = (self.kill_worker, self.freeze_worker, self.unload)
+        mild = (self.reload_config, self.damage_files)
+        self._mild = cycle(mild)
+        # Each model starts with another, so that one round has them all.
+        self._fatal = {model: cycle((2 * fatal)[n : n + 3]) for n, model in enumerate(MODELS)}
+        self.struck = {fault.__name__: 0 for fault in (*fatal, *mild, self.fill_disk)}
+        self.doomed_pids: set[int] = set()
+        self.new_workers: list[dict] = []  # Their statuses.
+        self.earlier_preemptions = Counter[Model]()  # Each worker counts from zero.
 
-    async def repeat(self, faults: tuple, every: float, until: float) -> None:
-        for fault in cycle(faults):
-            await trio.sleep_until(
-                min(until, trio.current_time() + self._chance.uniform(0, 2 * every))
-            )
-            if trio.current_time() >= until:
-                return
-            self.struck[fault.__name__] += await trio.to_thread.run_sync(fault)
+    async def keep_meddling(self, until: float) -> None:
+        while await self._wait_about(MEDDLING_SECONDS, until):
+            await self._strike(next(self._mild))
 
-    def kill_worker(self) -> bool:
-        return self._signal(signal.SIGKILL)
+    async def keep_filling_disk(self, until: float) -> None:
+        every = min(SECONDS_A_FULL_DISK, 0.6 * (until - trio.current_time()))
+        while await self._wait_about(every, until):
+            await self._strike(self.fill_disk)
+            every = SECONDS_A_FULL_DISK
 
-    def freeze_worker(self) -> bool:
-        return self._signal(signal.SIGSTOP)
+    async def keep_ending_workers(self, model: Model, life: float, until: float) -> None:
+        """Each serves for about `life` seconds, however long it took to start."""
+        while await self._wait_about(life, until):
+            status = await trio.to_thread.run_sync(status_of, self._daemon, model)
+            self.earlier_preemptions[model] += status["preemptions"]
+            await self._strike(next(self._fatal[model]), model)
 
-    def unload(self) -> bool:
-        body = {"model": next(self._victims)}
-        return self._daemon.control.post("/models/unload", json=body).is_success
+    def kill_worker(self, model: Model) -> bool:
+        return self._signal(model, signal.SIGKILL)
+
+    def freeze_worker(self, model: Model) -> bool:
+        return self._signal(model, signal.SIGSTOP)
+
+    def unload(self, model: Model) -> bool:
+        pid, body = status_of(self._daemon, model)["worker_pid"], {"model": model.checkpoint}
+        answer = self._daemon.control.post("/models/unload", json=body, timeout=PATIENCE_SECONDS)
+        answer.raise_for_status()
+        return self._is_replaced(model, pid)
 
     def reload_config(self) -> bool:
-        """A broken one, which must change nothing, and then a changed one."""
-        daemon = self._daemon
-        (daemon.home / "config.toml").write_text("port = [")
-        assert daemon.control.post("/config/reload").status_code == 400
-        daemon.configure(f"heartbeat_seconds = {self._chance.uniform(0.5, 2)}\n{self._config}")
-        return True
+        """A broken one, which must be refused, and then a changed one."""
+        file, control = self._daemon.home / "config.toml", self._daemon.control
+        file.write_text("port = [")
+        assert control.post("/config/reload").status_code == 400
+        file.write_text(f"heartbeat_seconds = {self._chance.uniform(0.5, 2)}\n{self._config}")
+        return control.post("/config/reload").json()["changed"] == ["heartbeat_seconds"]
 
     def fill_disk(self) -> bool:
         switch = self._daemon.home / "full"
         switch.touch()
-        trio.from_thread.run(trio.sleep, FULL_DISK_SECONDS)
+        time.sleep(FULL_DISK_SECONDS)
         switch.unlink()
         return True
 
@@ -76,11 +99,24 @@ class Faults:
                     damaged += 1
         return damaged > 0
 
-    def _signal(self, number: int) -> bool:
-        name = next(self._victims)
-        models = self._daemon.control.get("/status").json()["models"]
-        pid = next((model["worker_pid"] for model in models if model["id"] == name), None)
-        if pid:
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
-        return bool(pid)
+    async def _wait_about(self, seconds: float, until: float) -> bool:
+        """False, at once, if that would be too late."""
+        then = trio.current_time() + seconds * self._chance.uniform(0.5, 1.5)
+        if then < until:
+            await trio.sleep_until(then)
+        return then < until
+
+    async def _strike(self, fault: Callable[..., bool], *victim: Model) -> None:
+        has_struck = await trio.to_thread.run_sync(fault, *victim)
+        self.struck[fault.__name__] += has_struck
+
+    def _signal(self, model: Model, number: int) -> bool:
+        if not (pid := status_of(self._daemon, model)["worker_pid"]):
+            return False  # It has died by itself, which the log will show.
+        self.doomed_pids.add(pid)
+        os.kill(pid, number)
+        return self._is_replaced(model, pid)
+
+    def _is_replaced(self, model: Model, pid: int) -> bool:
+        self.new_workers.append(status := live_worker(self._daemon, model))
+        return status["worker_pid"] != pid

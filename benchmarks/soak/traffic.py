@@ -13,6 +13,7 @@ from cases import Case
 PATIENCE_SECONDS = 300
 SECONDS_A_SALT = 20  # A new salt makes every prompt new again, so the caches keep turning over.
 STALLED_BUFFER_BYTES = 4096
+FULL_SOCKET_BYTES = 2**15  # trio lets 16 KiB wait unsent, and then the daemon has to.
 
 
 class WrongAnswerError(Exception):
@@ -23,6 +24,7 @@ class WrongAnswerError(Exception):
 class Ledger:
     replies: dict[str, tuple[Case, str]] = field(default_factory=dict)  # By request id.
     counts: Counter[str] = field(default_factory=Counter)
+    full_sockets: int = 0
     complaints: list[str] = field(default_factory=list)
 
 
@@ -33,9 +35,13 @@ async def keep_asking(
         case = chance.choice(cases)
         salt = str(int(trio.current_time() / SECONDS_A_SALT) - chance.randrange(2))
         body = case.body(salt, stream=chance.random() < 0.75)
-        body["priority"] = chance.choice([-1, 0, 0, 0])  # An urgent arrival preempts.
+        if chance.random() < 0.25:
+            body["priority"] = -1
+            await trio.sleep(chance.random())  # Until the last reply's room is taken, to preempt.
         hang_up_after = chance.expovariate(1) if chance.random() < 0.15 else math.inf
-        stall = chance.uniform(1, 5) if chance.random() < 0.05 else 0
+        is_bulky = body.get("logprobs") and case.max_tokens > 24  # Only these fill a socket.
+        stalls = body["stream"] and chance.random() < (0.5 if is_bulky else 0.03)
+        stall = chance.uniform(1, 5) if stalls else 0
         try:
             with trio.fail_after(PATIENCE_SECONDS), trio.move_on_after(hang_up_after) as scope:
                 await _ask(port, case, body, stall, ledger)
@@ -66,6 +72,7 @@ async def _ask(port: int, case: Case, body: dict, stall: float, ledger: Ledger) 
     else:
         text = case.protocol.text_of_reply(json.loads(content))
     ledger.counts["stalled readers"] += bool(stall)
+    ledger.full_sockets += bool(stall) and len(content) > FULL_SOCKET_BYTES
     ledger.replies[request_id] = case, text
 
 
@@ -80,12 +87,13 @@ async def _post(port: int, path: str, data: bytes, stall: float) -> tuple[h11.Re
         stream = trio.SocketStream(socket)
         head = http.send(h11.Request(method="POST", target=path, headers=headers))
         await stream.send_all(head + http.send(h11.Data(data)))
-        await trio.sleep(stall)
         while not isinstance(event := http.next_event(), h11.EndOfMessage):
             if event is h11.NEED_DATA:
                 http.receive_data(await stream.receive_some())
             else:
                 events.append(event)
+                if len(events) == 3:  # The head and the opening come before the reply has begun.
+                    await trio.sleep(stall)
     return events[0], b"".join(event.data for event in events[1:])
 
 

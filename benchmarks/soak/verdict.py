@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cases import Case
-from traffic import Ledger
+from traffic import PATIENCE_SECONDS, Ledger
 
 from support.daemons import Daemon, eventually
 
@@ -38,7 +38,7 @@ def replies_by_case(home: Path, ledger: Ledger) -> dict[Case, dict[Reply, list[s
 def judge(
     solitary: Daemon, replies: dict[Case, dict[Reply, list[str]]]
 ) -> tuple[Counter[str], list[str]]:
-    counts, complaints = Counter({"equal": 0, "near-ties": 0}), []
+    counts, complaints = Counter({"equal": 0, "near-ties": 0, "wrong": 0}), []
     for number, (case, variants) in enumerate(replies.items()):
         prompt, right = _run_alone(solitary, case, salt=str(number))
         for reply, request_ids in variants.items():
@@ -50,6 +50,7 @@ def judge(
                 counts["near-ties"] += len(request_ids)
                 print(f"{case.model.checkpoint}: {len(request_ids)} left at a gap of {gap:.1e}")
             else:
+                counts["wrong"] += len(request_ids)
                 complaints.append(
                     f"{request_ids[0]}: {reply} for {right}, gap {gap:.2g}, in {case}"
                 )
@@ -57,7 +58,8 @@ def judge(
 
 
 def _run_alone(solitary: Daemon, case: Case, salt: str) -> tuple[list[int], Reply]:
-    response = solitary.http.post(case.protocol.path, json=case.body(salt, stream=False))
+    body = case.body(salt, stream=False)
+    response = solitary.http.post(case.protocol.path, json=body, timeout=PATIENCE_SECONDS)
     text = case.protocol.text_of_reply(response.raise_for_status().json())
     wanted = response.headers["x-request-id"]
     ((_, prompt, tokens),) = eventually(

@@ -20,7 +20,8 @@ def instances(module_name: str, type_name: str) -> list:
 
 def write_census(*_: object) -> None:
     gc.collect()
-    mx = sys.modules.get("mlx.core")
+    if mx := sys.modules.get("mlx.core"):
+        mx.synchronize()  # A GPU lets go of a step's arrays a little after its end.
     census = {
         "tasks": sum(bool(task.coro.cr_frame) for task in instances("trio.lowlevel", "Task")),
         "arrays": len(instances("mlx.core", "array")),
