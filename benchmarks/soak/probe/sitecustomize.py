@@ -19,6 +19,7 @@ def instances(module_name: str, type_name: str) -> list:
 
 
 def write_census(*_: object) -> None:
+    gc.unfreeze()  # Or whatever a module or the model holds would go uncounted.
     gc.collect()
     if mx := sys.modules.get("mlx.core"):
         mx.synchronize()  # A GPU lets go of a step's arrays a little after its end.
