@@ -10,9 +10,9 @@ from ..cache.pages import Resize
 from ..cache.pools import Pools
 from .kernels.library import Kernels
 from .model import Model
-from .ops.fused import FusedOps
+from .ops.fused import FusedOps, FusedProducts
 from .ops.interface import Ops
-from .ops.plain import PlainOps
+from .ops.plain import PlainOps, PlainProducts
 from .ops.tables import Tables, build_tables, is_long
 from .plan import Piece
 
@@ -29,6 +29,8 @@ class Forward(Protocol):
     def hidden(self, tokens: mx.array, pieces: Sequence[Piece]) -> mx.array:
         """A hidden state for each token. Evaluating any of them completes the pool writes."""
         ...
+
+    def logits(self, hidden: mx.array) -> mx.array: ...
 
     def decode_rows(self, tokens: int) -> int:
         """How many rows `decode` and `run` take for this many tokens, padding included."""
@@ -60,11 +62,14 @@ class PlainForward:
         mx.synchronize()  # The last step's tasks let go of the pools only after they signal.
         return self._model.hidden(tokens, self._ops(pieces, self._pools))
 
+    def logits(self, hidden: mx.array) -> mx.array:
+        return self._model.logits(hidden, PlainProducts())
+
     def decode_rows(self, tokens: int) -> int:
         return tokens
 
     def decode(self, tokens: mx.array, pieces: Sequence[Piece]) -> mx.array:
-        return self._model.logits(self.hidden(tokens, pieces))
+        return self.logits(self.hidden(tokens, pieces))
 
     def run(self, work: Callable[..., T], pieces: Sequence[Piece], *inputs: mx.array) -> T:
         mx.synchronize()
@@ -96,6 +101,9 @@ class FusedForward:
         ops = FusedOps(self._kernels, layout, self._pools.arrays, tables, long_pieces)
         return self._model.hidden(tokens, ops)
 
+    def logits(self, hidden: mx.array) -> mx.array:
+        return self._model.logits(hidden, FusedProducts(self._kernels))
+
     def decode_rows(self, tokens: int) -> int:
         return tokens if tokens <= 8 else -(-tokens // 8) * 8
 
@@ -116,7 +124,7 @@ class FusedForward:
         return build_tables(pieces, self._pools.layout, rows, shares_keys=has_drafts)
 
     def _logits(self, tokens: mx.array, ops: Ops) -> mx.array:
-        return self._model.logits(self._model.hidden(tokens, ops))
+        return self._model.logits(self._model.hidden(tokens, ops), ops)
 
     def _trace(self, work: Callable[..., T]) -> Callable[..., T]:
         kernels, layout = self._kernels, self._pools.layout

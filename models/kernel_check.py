@@ -18,7 +18,9 @@ from ..cache.layout import FixedState, Group, Layout
 from ..cache.pools import Pools
 from .drafters.base import Drafter
 from .forward import FusedForward
+from .kernels import product
 from .kernels.library import Kernels
+from .layers.stack import Pairs
 from .model import Model
 from .ops import codes
 from .ops.access import Access
@@ -33,6 +35,8 @@ from .plan import Piece
 # (start, length): a first token, a page's edge, a decode that completes a compressed entry, rows
 # with many long spans, a long piece.
 _PROBES = ((0, 1), (16, 1), (127, 1), (4203, 8), (121, 135))
+# Where the long piece above is tiled, this one is gathered.
+_LARGE_PROBE = (510, 520)
 _DECODING_PROBES = 3
 _DRAFTING_PROBES = 4
 _PADDING_ROWS = 5
@@ -62,19 +66,21 @@ def check_kernels(
     With `shares_keys` that includes attention over tables that were built with it.
     """
     layout = Layout(model.states, kv_bits)
-    pieces, pages = _probe_pieces(layout, model.vocab_size)
+    probes = (*_PROBES, _LARGE_PROBE) if kernels.dialect.tiles else _PROBES
+    pieces, pages = _probe_pieces(layout, model.vocab_size, probes)
     tokens = mx.array([token for piece in pieces for token in piece.tokens])
     ops = _ComparedOps(pieces, kernels, _noisy_pools(layout, pages), shares_keys=shares_keys)
-    evaluate(model.hidden(tokens, cast(Ops, ops)))
+    hidden = model.hidden(tokens, cast(Ops, ops))
+    evaluate(hidden, model.logits(hidden[: 2 * product.MOST_ROWS], cast(Ops, ops)))
     if isinstance(model, Drafter):
         evaluate(model.first_guess(tokens, cast(Ops, ops))[1])
     if compiled:
         # Compiling may reorder work, and MLX cannot see the pool writes.
-        for probes in (_DECODING_PROBES, _DRAFTING_PROBES)[: 1 + shares_keys]:
-            rows = sum(len(piece.tokens) for piece in pieces[:probes])
+        for taken in (_DECODING_PROBES, _DRAFTING_PROBES)[: 1 + shares_keys]:
+            rows = sum(len(piece.tokens) for piece in pieces[:taken])
             got, expected = (
                 FusedForward(model, _noisy_pools(layout, pages), kernels, compiled=each).decode(
-                    tokens[:rows], pieces[:probes]
+                    tokens[:rows], pieces[:taken]
                 )
                 for each in (True, False)
             )
@@ -107,11 +113,28 @@ class _ComparedOps:
         evaluate(got)
         expected = getattr(_plain_ops(self._pieces, theirs, self._ours), name)(*arguments)
         _compare_call(name, (got, self._ours), (expected, theirs), arguments[0].dtype)
+        if name.startswith("project") and self._kernels.dialect.tiles:
+            self._check_few_rows(name, arguments, expected)
         if states and self._calls[kind] == 1:
             if self._shares_keys and name == "attend":
                 self._check_padding(name, arguments, _copy(before, states), shares_keys=True)
             self._check_padding(name, arguments, before)
         return got
+
+    def _check_few_rows(self, name: str, arguments: Sequence[Any], expected: mx.array) -> None:
+        """Only those go through the kernel for products."""
+        x, weights, *rest = arguments
+        if name == "project":
+            cases = [(x[:rows], weights, *rest) for rows in (1, product.MOST_ROWS)]
+        else:
+            (experts, rows), *rest = rest
+            rows = mx.arange(experts.size, dtype=mx.uint32) if rows is None else rows
+            spread = slice(None, None, 1 + experts.size // product.MOST_ROWS)  # They may be sorted.
+            few = Pairs(experts.flatten()[spread], rows.flatten()[spread])
+            cases, expected = [(x, weights, few, *rest)], expected.flatten(0, -3)[spread]
+        for case in cases:
+            got = getattr(self._fused, name)(*case)
+            _compare(f"{name} of a few rows", got, expected[: len(got)], x.dtype)
 
     def _check_padding(
         self, name: str, arguments: Sequence[Any], ours: Pools, *, shares_keys: bool = False
@@ -141,6 +164,11 @@ class _ComparedOps:
         """What tells one use of a kernel from another. It adds the states it meets to `states`."""
         if isinstance(value, mx.array):
             return value.shape
+        if isinstance(value, Pairs):
+            return value.rows is None
+        if callable(value) and not is_dataclass(value):  # Weights.
+            operands = product.operands_of(value)
+            return operands and tuple(each.shape for each in operands.arrays)
         if not is_dataclass(value):
             return cast(Hashable, value)
         layout, fields = self._ours.layout, vars(value)
@@ -211,7 +239,9 @@ def _hold_within(tolerance: float, what: str, got: mx.array, expected: mx.array)
         raise KernelMismatchError(f"{what} differs from its plain version by {worst:.2g}")
 
 
-def _probe_pieces(layout: Layout, vocab_size: int) -> tuple[list[Piece], list[int]]:
+def _probe_pieces(
+    layout: Layout, vocab_size: int, probes: Sequence[tuple[int, int]] = _PROBES
+) -> tuple[list[Piece], list[int]]:
     """Pieces, and how many pages they need in each group. Their pasts share a few pages."""
     chance = random.Random(0)
     fresh_pages = [count(_past_pages(group)) for group in layout.groups]
@@ -230,7 +260,7 @@ def _probe_pieces(layout: Layout, vocab_size: int) -> tuple[list[Piece], list[in
                 for group, fresh in zip(layout.groups, fresh_pages, strict=True)
             ),
         )
-        for start, length in _PROBES
+        for start, length in probes
     ]
     # One stands for a check of drafts. It keeps the fixed state of only two: those pages are large.
     checked = pieces[_DRAFTING_PROBES - 1]

@@ -101,13 +101,13 @@ class Runner:
         hidden = self._forward.hidden(tokens, packed)
         if rows := [at for n, p in enumerate(pieces) for at in range(ends[n] - p.picks, ends[n])]:
             drawing = mx.array(rows)
-            step.logits, step.given = self._model.logits(hidden[drawing]), tokens[drawing]
+            step.logits, step.given = self._forward.logits(hidden[drawing]), tokens[drawing]
             step.watch(step.logits, [piece.picks for piece in pieces])
         step.watch(hidden, [len(piece.tokens) for piece in packed], order)
         for number, piece in enumerate(pieces):
             if piece.targets:
                 first = ends[number] - len(piece.tokens)
-                logits = self._model.logits(hidden[first : first + len(piece.targets)])
+                logits = self._forward.logits(hidden[first : first + len(piece.targets)])
                 step.watch(logits, [len(piece.targets)], [number])
                 targets = mx.array(piece.targets)
                 step.target_scores[number] = Scores(logits, targets, piece.top_logprobs or 0)

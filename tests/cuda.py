@@ -12,7 +12,7 @@ import pytest
 
 from treadle.cache.layout import Layout
 from treadle.cache.pools import Pools
-from treadle.models.kernel_check import _probe_pieces
+from treadle.models.kernel_check import _LARGE_PROBE, _PROBES, _probe_pieces
 from treadle.models.kernels.dialect import CUDA
 from treadle.models.kernels.library import Kernels
 from treadle.models.ops.fused import FusedOps
@@ -28,8 +28,11 @@ TYPES = {
     mx.uint32: "uint32_t",
 }
 INCLUDES = "#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n#include <stdint.h>\n"
+INCLUDES += "#include <cuda/std/type_traits>\n"
 GROUPED = PROBES["attention"] | {"num_attention_heads": 8, "num_key_value_heads": 2}
-CONFIGS = [*PROBES.values(), *(GROUPED | {"head_dim": size} for size in (64, 256, 512))]
+CONFIGS = [*PROBES.values(), *(GROUPED | {"head_dim": size} for size in (64, 128, 256, 512))]
+WIDE = GROUPED | {"hidden_size": 4096, "intermediate_size": 4096}
+CONFIGS += WIDE, WIDE | {"quantization": {"bits": 4, "group_size": 64}}
 
 
 def texts_of(kv_bits):
@@ -41,6 +44,7 @@ def texts_of(kv_bits):
             read = zip(input_names, inputs, strict=True)
             written = zip(output_names, output_dtypes, strict=True)
             parameters = [f"const {TYPES[array.dtype]}* {key}" for key, array in read]
+            parameters += [f"const int* {key}" for key in set(re.findall(r"\w+_shape", source))]
             parameters += [f"{TYPES[dtype]}* {key}" for key, dtype in written]
             body = f"using T = {TYPES[dict(template)['T']]};\n{source}"
             body += "".join(f"#undef {each}\n" for each in re.findall(r"#define (\w+)", source))
@@ -53,12 +57,14 @@ def texts_of(kv_bits):
     kernels = Kernels(dataclasses.replace(CUDA, compiler=record))
     for model in [*map(random_model, CONFIGS), random_drafter()]:
         layout = Layout(model.states, kv_bits)
-        pieces, _ = _probe_pieces(layout, model.vocab_size)
+        pieces, _ = _probe_pieces(layout, model.vocab_size, (*_PROBES, _LARGE_PROBE))
         tokens = mx.array([token for piece in pieces for token in piece.tokens])
-        for shares_keys in (False, True):
-            tables = build_tables(pieces, layout, len(tokens), shares_keys=shares_keys)
-            long = [piece for piece in pieces if is_long(piece)]
-            model.hidden(tokens, FusedOps(kernels, layout, Pools(layout).arrays, tables, long))
+        for shares_keys, taken in ((False, 3), (True, 4), (False, len(pieces))):
+            rows = sum(len(piece.tokens) for piece in pieces[:taken])
+            tables = build_tables(pieces[:taken], layout, rows, shares_keys=shares_keys)
+            long = [piece for piece in pieces[:taken] if is_long(piece)]
+            ops = FusedOps(kernels, layout, Pools(layout).arrays, tables, long)
+            model.hidden(tokens[:rows], ops)
     return texts
 
 

@@ -150,7 +150,7 @@ class Weights:
         """The same, for parts that have a matrix for each expert."""
         dense = CpuDenseStack if self._through_numpy else DenseStack
         stacks = [
-            QuantizedStack(arrays, form) if form else dense(self._transposed(arrays[0]))
+            QuantizedStack(arrays, form) if form else dense(arrays[0], self._transposed(arrays[0]))
             for arrays, form in self._runs(parts)
         ]
         bias = self._bias(parts)

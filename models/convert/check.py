@@ -132,7 +132,7 @@ def _logprobs(model: Model, tokens: list[int], device: Device) -> Iterator[NDArr
         piece = Piece(
             start=start, tokens=tokens[start : start + _STEP_TOKENS], tables=tuple(tables)
         )
-        logits = model.logits(forward.hidden(mx.array(piece.tokens), [piece])).astype(mx.float32)
+        logits = forward.logits(forward.hidden(mx.array(piece.tokens), [piece])).astype(mx.float32)
         rows = mx.contiguous(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
         evaluate(rows)
         yield numpy_view(rows)

@@ -91,9 +91,9 @@ class Assistant(Drafter):
         )
 
     def _guess(self, embedded: mx.array, hidden: mx.array, ops: Ops) -> Guess:
-        x = self._before(mx.concatenate([embedded, hidden], axis=1))
+        x = ops.project(mx.concatenate([embedded, hidden], axis=1), self._before)
         x = self._stack.through_blocks(x, [None] * len(self._stack.blocks), ops)
-        return self._head(x), self._after(x)
+        return ops.project(x, self._head), ops.project(x, self._after)
 
 
 def _lenders(target: Model, config: gemma4.Config) -> dict[gemma4.Kind, int]:

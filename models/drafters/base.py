@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 import mlx.core as mx
 
 from ..model import Model
-from ..ops.interface import Ops
+from ..ops.interface import Ops, Products
 from ..plan import Piece
 
 # Logits over the target's vocabulary, and what the next guess starts from.
@@ -32,8 +32,8 @@ class Drafter(ABC):
         # Changes no value, but puts whatever takes the result after the drafter's pool writes.
         return mx.where(self.follow(tokens, hidden, ops)[:, :1], hidden, hidden)
 
-    def logits(self, hidden: mx.array) -> mx.array:
-        return self.target.logits(hidden)
+    def logits(self, hidden: mx.array, ops: Products) -> mx.array:
+        return self.target.logits(hidden, ops)
 
     @abstractmethod
     def follow(self, tokens: mx.array, hidden: mx.array, ops: Ops) -> mx.array:

@@ -53,8 +53,9 @@ class MtpHead(Drafter):
 
     def follow(self, tokens: mx.array, hidden: mx.array, ops: Ops) -> mx.array:
         """Keys and values are all that later tokens need, and cost little of the block."""
-        x = self._joined(self._embedding.rows(tokens), ops.shift(hidden, self._last_hidden))
-        return ops.store(self._attention.qkv(self._block.attention_norm(x)), self._attention.heads)
+        x = self._joined(self._embedding.rows(tokens), ops.shift(hidden, self._last_hidden), ops)
+        qkv = ops.project(self._block.attention_norm(x), self._attention.qkv)
+        return ops.store(qkv, self._attention.heads)
 
     def first_guess(self, tokens: mx.array, ops: Ops) -> Guess:
         embedded = self._embedding.rows(tokens)
@@ -68,13 +69,13 @@ class MtpHead(Drafter):
         return replace(piece, sees=(1, piece.end))
 
     def _guess(self, embedded: mx.array, hidden: mx.array, ops: Ops) -> Guess:
-        x = self._joined(embedded, hidden)
+        x = self._joined(embedded, hidden, ops)
         hidden = ops.add_norm(*self._block(mx.zeros_like(x), x, ops), self._norm)[1]
-        return self.logits(hidden), hidden
+        return self.logits(hidden, ops), hidden
 
-    def _joined(self, embedded: mx.array, hidden: mx.array) -> mx.array:
+    def _joined(self, embedded: mx.array, hidden: mx.array, ops: Ops) -> mx.array:
         parts = [self._token_norm(embedded), self._hidden_norm(hidden)]
-        return self._join(mx.concatenate(parts, axis=1))
+        return ops.project(mx.concatenate(parts, axis=1), self._join)
 
 
 def _keep_the_head(weights: Weights) -> bool:

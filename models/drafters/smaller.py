@@ -45,7 +45,7 @@ class SmallerModel(Drafter):
 
     def first_guess(self, tokens: mx.array, ops: Ops) -> Guess:
         hidden = self._hidden(tokens, ops)
-        logits = self._own.logits(hidden)[:, : self.vocab_size]
+        logits = self._own.logits(hidden, ops)[:, : self.vocab_size]
         if lacking := self.vocab_size - logits.shape[1]:
             logits = mx.pad(logits, [(0, 0), (0, lacking)], constant_values=-mx.inf)
         return logits, hidden

@@ -108,8 +108,8 @@ class InputGate:
         self.after = builder.norm(f"{name}.post_per_layer_input_norm")
 
     def __call__(self, residual: mx.array, own_input: mx.array, ops: Ops) -> mx.array:
-        gate_up = mx.concatenate([self.gate(residual), own_input], axis=1)
-        return self.project(ops.activate(gate_up, GELU))
+        gate_up = mx.concatenate([ops.project(residual, self.gate), own_input], axis=1)
+        return ops.project(ops.activate(gate_up, GELU), self.project)
 
 
 class Block(gemma3.Block):

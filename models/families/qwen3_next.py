@@ -100,7 +100,7 @@ class GatedDeltaNet:
         )
 
     def __call__(self, x: mx.array, ops: Ops) -> mx.array:
-        return self.output(ops.delta_net(self.project(x), self.heads))
+        return ops.project(ops.delta_net(ops.project(x, self.project), self.heads), self.output)
 
 
 def _projections(builder: Builder[Config], name: str) -> list[Stored]:

@@ -8,7 +8,6 @@ const DEVICE Packed* gates = (const DEVICE Packed*)gate_up + long(group_x) * 2 *
 const Packed gate = gates[pack], up = gates[PACKS + pack];
 Packed result;
 UNROLL for (int i = 0; i < PACK; i++) {
-  const float x = MIN(float(gate.at[i]), LIMIT), y = MAX(MIN(float(up.at[i]), LIMIT), -LIMIT);
-  result.at[i] = T(x * SIGMOID((SLOPE + CUBIC * x * x) * x) * (y + UP_OFFSET));
+  result.at[i] = T(ACTIVATED(float(gate.at[i]), float(up.at[i])));
 }
 ((DEVICE Packed*)gated)[long(group_x) * PACKS + pack] = result;

@@ -1,6 +1,7 @@
 """Launches the kernels of attention over paged keys and values."""
 
 import math
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -13,6 +14,20 @@ from .library import WARPS, Kernels, coding_of, pack_for
 # More query heads at once would not fit a lane's registers, or Apple's 32 KiB of group memory.
 _MOST_HEADS_TOGETHER = 4
 _MOST_ELEMENTS_TOGETHER = 1024
+TILE_ROWS, TILED_HEAD_MULTIPLE = 16, 64
+_WIDEST_SLICE = 128  # Of a head: more would not fit a lane's registers.
+
+
+class Tiling(NamedTuple):
+    """Rows of long pieces in tiles, and each tile's tokens in spans."""
+
+    pages: mx.array  # The pieces' page tables, end to end.
+    # Sevens: first row, rows, its position, where its page table starts, the span's number among
+    # the tile's, first token, end.
+    tasks: mx.array
+    bounds: mx.array  # Row r owns spans bounds[r] to bounds[r + 1].
+    task_count: int
+    span_count: int
 
 
 def heads_together(sharing: int, size: int) -> int:
@@ -93,10 +108,48 @@ def attend(
         SCALE=float(heads.scale),
         **coding_of(pool),
     )
+    return _merge_spans(kernels, partials, tables["bounds"], rows, heads, dtype)
+
+
+def attend_in_tiles(
+    kernels: Kernels,
+    queries: mx.array,
+    heads: Heads,
+    window: int | None,
+    pool: mx.array,
+    tiling: Tiling,
+) -> mx.array:
+    """Causal attention for all the queries, [rows, heads * size]."""
+    pages, tasks, bounds, task_count, span_count = tiling
+    width = math.gcd(heads.size, _WIDEST_SLICE)
+    slices = heads.size // width
+    together = math.gcd(heads.queries, max(1, WARPS // slices))
+    (partials,) = kernels.run(
+        "attend_tiles",
+        queries.dtype,
+        {"queries": queries, "pool": pool, "pages": pages, "tasks": tasks, "bounds": bounds},
+        {"partials": ((span_count, heads.queries, heads.size + 2), mx.float32)},
+        (heads.queries // together, task_count),
+        WARPS=together * slices,
+        QUERIES=heads.queries,
+        KV=heads.kv,
+        SIZE=heads.size,
+        SLICE=width,
+        PAGE=pool.shape[1],
+        WINDOW=window or 0,
+        SCALE=float(heads.scale),
+        **coding_of(pool),
+    )
+    return _merge_spans(kernels, partials, bounds, len(queries), heads, queries.dtype)
+
+
+def _merge_spans(
+    kernels: Kernels, partials: mx.array, bounds: mx.array, rows: int, heads: Heads, dtype: mx.Dtype
+) -> mx.array:
     return kernels.run(
         "merge_spans",
         dtype,
-        {"partials": partials, "bounds": tables["bounds"], "sinks": heads.sinks},
+        {"partials": partials, "bounds": bounds, "sinks": heads.sinks},
         {"attended": ((rows, heads.queries * heads.size), dtype)},
         (rows, heads.queries),
         QUERIES=heads.queries,

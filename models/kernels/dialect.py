@@ -17,16 +17,24 @@ _ENTRY_MARK = "// Inside the kernel:"
 class Dialect:
     name: str
     compiler: Callable[..., Any]
-    # Whether MLX's attention takes long over each new shape, so that shapes are best rounded up.
-    plans_each_attention_shape: bool
+    # Where MLX's attention takes long over each new shape, lengths are rounded up to this.
+    attention_block: int = 1
     # Wide heads for which that attention has a 16-bit kernel, but holds every score unless told.
-    heads_fused_if_told: tuple[int, ...]
+    heads_fused_if_told: tuple[int, ...] = ()
+    # The prelude for the matrix units. Without one, all that needs them is left to MLX.
+    tiles: Path | None = None
+
+    def has_tiles_for(self, dtype: mx.Dtype) -> bool:
+        return self.tiles is not None and dtype.size == 2
 
 
-METAL = Dialect(
-    "metal", mx.fast.metal_kernel, plans_each_attention_shape=False, heads_fused_if_told=(192, 256)
+METAL = Dialect("metal", mx.fast.metal_kernel, heads_fused_if_told=(192, 256))
+CUDA = Dialect(
+    "cuda",
+    mx.fast.cuda_kernel,
+    attention_block=1024,
+    tiles=Path(__file__).with_name("prelude_cuda_tiles.h"),
 )
-CUDA = Dialect("cuda", mx.fast.cuda_kernel, plans_each_attention_shape=True, heads_fused_if_told=())
 
 
 class Kernel:
@@ -50,8 +58,11 @@ class Kernel:
         header += _read("prelude_common")
         if "CODED_ROW" in constants:
             header += _read("prelude_codes")
+        body = _read(name)
+        if dialect.tiles and "tile_product" in body:
+            header += dialect.tiles.read_text()
         source = "".join(f"#define HAS_{each.upper()}\n" for each in inputs)
-        source += "".join(map(_declare, constants.items())) + entry + _read(name)
+        source += "".join(map(_declare, constants.items())) + entry + body
         # MLX caches compiled kernels by name alone, on disk too.
         version = sha256((header + source).encode()).hexdigest()[:12]
         self._launch = dialect.compiler(

@@ -51,11 +51,12 @@ def activate(kernels: Kernels, gate_up: mx.array, activation: Activation) -> mx.
         (math.prod(rows), math.ceil(width / (pack * THREADS))),
         WIDTH=width,
         PACK=pack,
-        SLOPE=float(activation.slope),
-        CUBIC=float(activation.cubic),
-        LIMIT=float(activation.limit),
-        UP_OFFSET=float(activation.up_offset),
+        **activation_constants(activation),
     )[0]
+
+
+def activation_constants(activation: Activation) -> dict[str, float]:
+    return {name.upper(): float(value) for name, value in vars(activation).items()}
 
 
 def route(kernels: Kernels, logits: mx.array, routing: Routing) -> tuple[mx.array, mx.array]:

@@ -63,8 +63,8 @@ class Attention:
         )
 
     def __call__(self, x: mx.array, ops: Ops) -> mx.array:
-        qkv = self.qkv(x)
+        qkv = ops.project(x, self.qkv)
         attended = ops.attend(qkv, self.heads)
         if self._gated:
             attended = attended * mx.sigmoid(qkv[:, -attended.shape[1] :])
-        return self.output(attended)
+        return ops.project(attended, self.output)

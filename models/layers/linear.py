@@ -36,13 +36,13 @@ class DenseMatrix:
 
 class QuantizedMatrix:
     def __init__(self, arrays: Sequence[mx.array], form: Format, dtype: mx.Dtype) -> None:
-        self._arrays, self._form, self._dtype = arrays, form, dtype
+        self.arrays, self.form, self._dtype = arrays, form, dtype
 
     def __call__(self, x: mx.array, /) -> mx.array:
-        return mx.quantized_matmul(x, *with_biases(self._arrays), **self._form)
+        return mx.quantized_matmul(x, *with_biases(self.arrays), **self.form)
 
     def rows(self, indexes: mx.array | slice) -> mx.array:
-        return expand([array[indexes] for array in self._arrays], self._form, self._dtype)
+        return expand([array[indexes] for array in self.arrays], self.form, self._dtype)
 
 
 class Joined:

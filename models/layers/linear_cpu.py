@@ -22,16 +22,16 @@ class CpuDenseMatrix(DenseMatrix):
 
 class CpuQuantizedMatrix(QuantizedMatrix):
     def __call__(self, x: mx.array, /) -> mx.array:
-        if x.shape[0] < _ROWS_WORTH_EXPANDING[self._form["mode"]]:
+        if x.shape[0] < _ROWS_WORTH_EXPANDING[self.form["mode"]]:
             return super().__call__(x)
-        if self._form["mode"] != "affine":
+        if self.form["mode"] != "affine":
             return _product(x, self.rows(slice(None)))
-        rows, (packed, scales, biases) = numpy_view(x), map(numpy_view, self._arrays)
+        rows, (packed, scales, biases) = numpy_view(x), map(numpy_view, self.arrays)
         products = np.empty((len(packed), len(rows)), np.float32)
         step = max(1, _WEIGHTS_AT_ONCE // rows.shape[-1])
         for start in range(0, len(packed), step):
             own = slice(start, start + step)
-            codes = _unpack(packed[own], self._form["bits"])
+            codes = _unpack(packed[own], self.form["bits"])
             groups = codes.reshape(*scales[own].shape, -1).astype(np.float32)
             groups *= scales[own, :, None]
             groups += biases[own, :, None]

@@ -33,7 +33,7 @@ class GatedMLP:
         self._activation = activation
 
     def __call__(self, x: mx.array, ops: Ops) -> mx.array:
-        return self.down(ops.activate(self.gate_up(x), self._activation))
+        return ops.project(ops.project(x, self.gate_up, self._activation), self.down)
 
 
 class Experts:
@@ -83,7 +83,8 @@ class Experts:
         return self._through(x[order // chosen], in_order, in_order, ops)[mx.argsort(order)]
 
     def _through(self, x: mx.array, first: Pairs, second: Pairs, ops: Ops) -> mx.array:
-        return self._down(ops.activate(self._gate_up(x, first), self._activation), second)
+        inner = ops.project_pairs(x, self._gate_up, first, self._activation)
+        return ops.project_pairs(inner, self._down, second)
 
 
 class SparseMLP:
@@ -95,7 +96,7 @@ class SparseMLP:
         self._router, self._routing, self._experts, self._shared = router, routing, experts, shared
 
     def __call__(self, x: mx.array, ops: Ops, routed_by: mx.array | None = None) -> mx.array:
-        logits = self._router(x if routed_by is None else routed_by)
+        logits = ops.project(x if routed_by is None else routed_by, self._router)
         experts, shares = ops.route(logits, self._routing)
         shared = self._shared(x, ops) if self._shared else None
         return ops.mix(self._experts(x, experts, ops), shares, shared)

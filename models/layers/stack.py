@@ -22,8 +22,8 @@ class Stack(Protocol):
 
 
 class DenseStack:
-    def __init__(self, transposed: mx.array) -> None:
-        self.transposed = transposed
+    def __init__(self, weight: mx.array, transposed: mx.array) -> None:
+        self.weight, self.transposed = weight, transposed
 
     def __call__(self, x: mx.array, pairs: Pairs, /) -> mx.array:
         experts, rows = pairs
@@ -32,12 +32,12 @@ class DenseStack:
 
 class QuantizedStack:
     def __init__(self, arrays: Sequence[mx.array], form: Format) -> None:
-        self._arrays, self._form = arrays, form
+        self.arrays, self.form = arrays, form
 
     def __call__(self, x: mx.array, pairs: Pairs, /) -> mx.array:
         experts, rows = pairs
         return mx.gather_qmm(
-            x, *with_biases(self._arrays), rows, experts, **self._form, sorted_indices=rows is None
+            x, *with_biases(self.arrays), rows, experts, **self.form, sorted_indices=rows is None
         )
 
 

@@ -10,13 +10,13 @@ from functools import cache
 
 import mlx.core as mx
 
-from ...cache.layout import Group, Layout
-from ..kernels import attention, delta, latent, rowwise
+from ...cache.layout import Layout
+from ..kernels import attention, delta, latent, product, rowwise
 from ..kernels.library import Kernels
+from ..layers.linear import Linear
 from ..layers.rope import Rope
+from ..layers.stack import Pairs, Stack
 from ..plan import Piece
-from .addressing import page_table, power_of_two_above
-from .dense_attention import WIDEST_FUSED_EVERYWHERE, dense_attention
 from .interface import (
     Activation,
     Balance,
@@ -28,10 +28,37 @@ from .interface import (
     Norm,
     Routing,
 )
-from .tables import Tables, padded
+from .long_pieces import long_runs
+from .tables import Tables
 
 
-class FusedOps:
+class FusedProducts:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+
+    def activate(self, gate_up: mx.array, activation: Activation) -> mx.array:
+        return rowwise.activate(self._kernels, gate_up, activation)
+
+    def project(
+        self, x: mx.array, linear: Linear, activation: Activation | None = None
+    ) -> mx.array:
+        if len(x) <= product.MOST_ROWS and (operands := self._operands(x, linear)):
+            return product.product(self._kernels, x, operands, activation)
+        return self.activate(linear(x), activation) if activation else linear(x)
+
+    def project_pairs(
+        self, x: mx.array, stack: Stack, pairs: Pairs, activation: Activation | None = None
+    ) -> mx.array:
+        if pairs.rows is not None and (operands := self._operands(x, stack)):
+            return product.product(self._kernels, x, operands, activation, pairs)
+        return self.activate(stack(x, pairs), activation) if activation else stack(x, pairs)
+
+    def _operands(self, x: mx.array, weights: Linear | Stack) -> product.Operands | None:
+        operands = product.operands_of(weights)
+        return operands if operands and product.takes(self._kernels, x, operands) else None
+
+
+class FusedOps(FusedProducts):
     def __init__(
         self,
         kernels: Kernels,
@@ -40,10 +67,11 @@ class FusedOps:
         tables: Tables,
         long_pieces: Sequence[Piece] = (),
     ) -> None:
-        self._kernels, self._layout, self._pools, self._tables = kernels, layout, pools, tables
+        super().__init__(kernels)
+        self._layout, self._pools, self._tables = layout, pools, tables
         self._long_rows = sum(len(piece.tokens) for piece in long_pieces)
         self._long = {
-            key: [_LongPiece(p, int(key), layout.groups[int(key)], kernels) for p in long_pieces]
+            key: long_runs(long_pieces, int(key), layout.groups[int(key)], kernels)
             for key in tables["attention"]
         }
 
@@ -63,9 +91,6 @@ class FusedOps:
     ) -> tuple[mx.array, mx.array]:
         return rowwise.add_norm(self._kernels, residual, update, norm, update_norm, factor)
 
-    def activate(self, gate_up: mx.array, activation: Activation) -> mx.array:
-        return rowwise.activate(self._kernels, gate_up, activation)
-
     def route(self, logits: mx.array, routing: Routing) -> tuple[mx.array, mx.array]:
         return rowwise.route(self._kernels, logits, routing)
 
@@ -77,9 +102,9 @@ class FusedOps:
         tables, queries = self._tables["attention"][key], self._rotate_and_store(qkv, heads)
         row = qkv.shape[0] - self._long_rows
         outputs = [attention.attend(kernels, queries, row, heads, pool, tables)] if row else []
-        for piece in self._long[key]:
-            outputs.append(piece.attend(queries, row, heads, pool))
-            row += piece.rows
+        for run in self._long[key]:
+            outputs.append(run.attend(queries[row : row + run.rows], heads, pool))
+            row += run.rows
         return mx.concatenate(outputs)
 
     def store(self, qkv: mx.array, heads: Heads) -> mx.array:
@@ -146,49 +171,3 @@ class FusedOps:
     def _find(self, state: int) -> tuple[str, mx.array]:
         """The key of a state's tables, and its pool."""
         return str(self._layout.group_numbers[state]), self._pools[self._layout.owners[state]]
-
-
-class _LongPiece:
-    """Attention over gathered keys. What is set up here serves every layer of the group."""
-
-    def __init__(self, piece: Piece, number: int, group: Group, kernels: Kernels) -> None:
-        self._kernels = kernels
-        self.rows = len(piece.tokens)
-        first = group.first_visible(piece.start)
-        self._table = padded(page_table(piece, number))
-        self._query_count, self._key_count = self.rows, piece.end - first
-        size, dtype = group.declared.shape[-1], group.declared.dtype
-        # In float32 that kernel would outgrow Apple's 32 KiB of group memory.
-        self._insists = size in kernels.dialect.heads_fused_if_told and dtype != "float32"
-        self._is_fused = self._insists or size <= WIDEST_FUSED_EVERYWHERE
-        if self._is_fused and kernels.dialect.plans_each_attention_shape:
-            self._query_count = power_of_two_above(self._query_count)
-            self._key_count = power_of_two_above(self._key_count)
-        self._extent = padded([first, piece.end, self._key_count])
-        self._mask = None
-        padding_cancels = self._key_count - self._query_count == piece.start - first
-        if group.window is not None or not padding_cancels:
-            # Padding queries stand at the last position, so that each sees some key.
-            positions = mx.minimum(piece.start + mx.arange(self._query_count), piece.end - 1)
-            age = positions[:, None] - (first + mx.arange(self._key_count))
-            visible = (age >= 0) & (age < (group.window or piece.end))
-            self._mask = mx.where(visible, 0.0, -mx.inf).astype(getattr(mx, dtype))
-
-    def attend(self, queries: mx.array, row: int, heads: Heads, pool: mx.array) -> mx.array:
-        keys, values = attention.gather(
-            self._kernels, queries, heads, pool, self._table, self._extent, self._key_count
-        )
-        own = queries[row : row + self.rows]
-        if self._query_count > self.rows:
-            own = mx.pad(own, [(0, self._query_count - self.rows), (0, 0), (0, 0)])
-        output = dense_attention(
-            own,
-            keys,
-            values,
-            self._mask,
-            scale=heads.scale,
-            sinks=heads.sinks,
-            is_fused=self._is_fused,
-            insists=self._insists,
-        )
-        return output[: self.rows].flatten(1)

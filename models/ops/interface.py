@@ -6,7 +6,9 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from ..layers.linear import Linear
 from ..layers.rope import Rope
+from ..layers.stack import Pairs, Stack
 
 LOWEST = -1e30  # Stands for minus infinity, which fast arithmetic must not meet.
 
@@ -122,7 +124,27 @@ class Balance:
     epsilon: float
 
 
-class Ops(Protocol):
+class Products(Protocol):
+    """The operations that need nothing of a step."""
+
+    def activate(self, gate_up: mx.array, activation: Activation) -> mx.array:
+        """The last axis holds gate and up side by side."""
+        ...
+
+    def project(
+        self, x: mx.array, linear: Linear, activation: Activation | None = None
+    ) -> mx.array:
+        """`linear(x)`, and then any activation."""
+        ...
+
+    def project_pairs(
+        self, x: mx.array, stack: Stack, pairs: Pairs, activation: Activation | None = None
+    ) -> mx.array:
+        """`stack(x, pairs)`, and then any activation."""
+        ...
+
+
+class Ops(Products, Protocol):
     """Bound to one step's batch. Arrays are [rows, ...], a row for each token of any sequence."""
 
     def add_norm(
@@ -134,10 +156,6 @@ class Ops(Protocol):
         factor: mx.array | None = None,
     ) -> tuple[mx.array, mx.array]:
         """(residual + update_norm(update)) * factor, and that normalised. `factor` is float32."""
-        ...
-
-    def activate(self, gate_up: mx.array, activation: Activation) -> mx.array:
-        """The last axis holds gate and up side by side."""
         ...
 
     def route(self, logits: mx.array, routing: Routing) -> tuple[mx.array, mx.array]:

@@ -7,7 +7,9 @@ import mlx.core as mx
 
 from ...cache.arrays import from_numpy
 from ...cache.pools import Pools
+from ..layers.linear import Linear
 from ..layers.rope import Rope
+from ..layers.stack import Pairs, Stack
 from ..plan import Piece
 from . import plain_delta, plain_latent
 from .access import Access
@@ -27,7 +29,28 @@ from .interface import (
 )
 
 
-class PlainOps:
+class PlainProducts:
+    def activate(self, gate_up: mx.array, activation: Activation) -> mx.array:
+        gate, up = mx.split(gate_up.astype(mx.float32), 2, axis=-1)
+        opening = gate
+        if activation != SILU:
+            gate = mx.minimum(gate, activation.limit)
+            up = mx.clip(up, -activation.limit, activation.limit) + activation.up_offset
+            opening = (activation.slope + activation.cubic * gate * gate) * gate
+        return (gate * mx.sigmoid(opening) * up).astype(gate_up.dtype)
+
+    def project(
+        self, x: mx.array, linear: Linear, activation: Activation | None = None
+    ) -> mx.array:
+        return self.activate(linear(x), activation) if activation else linear(x)
+
+    def project_pairs(
+        self, x: mx.array, stack: Stack, pairs: Pairs, activation: Activation | None = None
+    ) -> mx.array:
+        return self.activate(stack(x, pairs), activation) if activation else stack(x, pairs)
+
+
+class PlainOps(PlainProducts):
     access_type = Access
 
     def __init__(self, pieces: Sequence[Piece], pools: Pools) -> None:
@@ -51,15 +74,6 @@ class PlainOps:
         total = residual + (update_norm(update.astype(mx.float32)) if update_norm else update)
         total = (total if factor is None else total * factor).astype(residual.dtype)
         return total, norm(total)
-
-    def activate(self, gate_up: mx.array, activation: Activation) -> mx.array:
-        gate, up = mx.split(gate_up.astype(mx.float32), 2, axis=-1)
-        opening = gate
-        if activation != SILU:
-            gate = mx.minimum(gate, activation.limit)
-            up = mx.clip(up, -activation.limit, activation.limit) + activation.up_offset
-            opening = (activation.slope + activation.cubic * gate * gate) * gate
-        return (gate * mx.sigmoid(opening) * up).astype(gate_up.dtype)
 
     def route(self, logits: mx.array, routing: Routing) -> tuple[mx.array, mx.array]:
         own, beyond = mx.split(logits.astype(mx.float32), [routing.experts], axis=1)

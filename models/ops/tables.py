@@ -1,8 +1,8 @@
 """A step's pieces as the integer arrays that the kernels read.
 
 Attention takes one of two roads. Rows of short pieces read the pages where they lie, each cut into
-spans of about equal length so that a ragged batch loads the GPU evenly. A long piece has its keys
-gathered for MLX's own attention, which uses the matrix units. Short pieces must come first.
+spans of about equal length so that a ragged batch loads the GPU evenly. A long piece goes to the
+matrix units, as long_pieces.py arranges. Short pieces must come first.
 
 A step that checks drafts has a few rows for each sequence. With `shares_keys` those rows are cut at
 the same tokens and go to the warps of one thread group, so that one fetch from memory serves all.

@@ -103,13 +103,11 @@ def test_a_long_context_beside_short_ones():
     check_attention([(9000, 1), (3, 1), (70, 1)], 4, 2, 32, "float32", kernels())
 
 
-@pytest.mark.parametrize("rounds_shapes", [False, True])
+@pytest.mark.parametrize("block", [1, 64])
 @pytest.mark.parametrize("window", [None, 50])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_long_pieces_beside_decodes(rounds_shapes, window, dtype):
-    library = Kernels(
-        dataclasses.replace(kernels().dialect, plans_each_attention_shape=rounds_shapes)
-    )
+def test_long_pieces_beside_decodes(block, window, dtype):
+    library = Kernels(dataclasses.replace(kernels().dialect, attention_block=block, tiles=None))
     extents = [(20, 1), (0, 200), (333, 100)]
     check_attention(extents, 4, 2, 64, dtype, library, window=window)
 
@@ -197,7 +195,7 @@ def test_sound_kernels_are_chosen(monkeypatch):
     ("name", "old", "new", "complaint"),
     [
         ("qwen3", "sum += float(before.at[i]);", "", "add_norm"),
-        ("qwen3", "(y + UP_OFFSET)", "(y + 0.1f)", "activate"),
+        ("qwen3", "+ UP_OFFSET)", "+ 0.1f)", "project"),
         ("qwen3", "low * cosine - high * sine", "low * cosine + high * sine", "write of attend"),
         ("qwen3", "weight[h] *= fade;", "", "^attend"),
         ("qwen3", "value = from[KV * PACKS + pack];", "value = key;", "^attend"),

@@ -10,6 +10,7 @@ from treadle.models.families.deepseek_v4.storage import respell
 from treadle.models.layers.linear import Joined, QuantizedMatrix
 from treadle.models.layers.rope import Rope
 from treadle.models.load import build_model, load_model
+from treadle.models.ops.plain import PlainProducts
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,8 @@ def test_a_tied_model_uses_the_files_own_head_only_if_it_differs(name, prefix):
     same, flipped = with_head(mx.arange(320)), with_head(319 - mx.arange(320))
     assert same.head is same.embedding
     hidden = mx.random.normal((1, 64))
-    np.testing.assert_allclose(flipped.logits(hidden), same.logits(hidden)[:, ::-1], atol=1e-5)
+    got, expected = (model.logits(hidden, PlainProducts()) for model in (flipped, same))
+    np.testing.assert_allclose(got, expected[:, ::-1], atol=1e-5)
 
 
 def test_a_wrapper_may_tie_the_head_of_its_language_model(tmp_path):

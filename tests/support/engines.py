@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from support.metal import STAND_IN
+from support.metal import STAND_IN, STAND_IN_WITH_TILES
 from treadle.cache.audit import audit
 from treadle.cache.index import PrefixCache
 from treadle.cache.layout import Layout
@@ -31,11 +31,11 @@ OPERATIONS = ["plain", "fused"] if ON_GPU else ["plain", "numpy", "fused"]
 
 
 @cache
-def kernels():
+def kernels(*, with_tiles=False):
     """The GPU's own, or else Metal's on the stand-in."""
     if not ON_GPU and not shutil.which("g++"):
         pytest.skip("running the kernels without a GPU needs g++")
-    return Kernels(DEVICE.dialect or STAND_IN)
+    return Kernels(DEVICE.dialect or (STAND_IN_WITH_TILES if with_tiles else STAND_IN))
 
 
 def forward_for(model, operations, kv_bits=16):

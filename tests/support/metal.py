@@ -11,7 +11,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from treadle.models.kernels.dialect import METAL
+from treadle.models.kernels.dialect import CUDA, METAL
 
 HERE = Path(__file__).parent
 GROUP_MEMORY_BYTES = 32 * 1024
@@ -107,6 +107,12 @@ class Buffer:
             raise MetalError("a write fell outside its buffer")
 
 
+def with_shape(name, array, view, source):
+    """MLX gives an input's shape after it, if the source names that."""
+    shape = np.array(array.shape, np.int32).view(np.uint8)
+    return [view, shape] if f"{name}_shape" in source else [view]
+
+
 def metal_kernel(*arguments, **keywords):
     """Like `mx.fast.metal_kernel`, but it runs at once, so it cannot be compiled."""
     kernel = mx.fast.metal_kernel(*arguments, **keywords)
@@ -117,6 +123,8 @@ def metal_kernel(*arguments, **keywords):
             raise MetalError("the dispatch is not in whole groups within Apple's limit")
         launch = build(text_for_metal(kernel, [mx.zeros_like(each) for each in inputs], options))
         views = [np.asarray(each.flatten().view(mx.uint8)) for each in inputs]
+        given = zip(arguments[1], inputs, views, strict=True)
+        views = [view for each in given for view in with_shape(*each, keywords.get("source", ""))]
         kinds = list(zip(options["output_shapes"], options["output_dtypes"], strict=True))
         sizes = [*map(len, views), *(np.prod(shape) * dtype.size for shape, dtype in kinds)]
         buffers = [Buffer(size) for size in sizes]
@@ -139,3 +147,7 @@ def metal_kernel(*arguments, **keywords):
 
 # MLX's attention on the CPU has no fused kernel to be told of.
 STAND_IN = dataclasses.replace(METAL, compiler=metal_kernel, heads_fused_if_told=())
+# No Mac runs the kernels for CUDA's matrix units, but their logic is tested in the same way.
+STAND_IN_WITH_TILES = dataclasses.replace(
+    STAND_IN, attention_block=CUDA.attention_block, tiles=HERE / "stand_in_tiles.h"
+)

@@ -1,0 +1,115 @@
+"""The kernels for matrix units against MLX's own operations: on the GPU, or on the stand-in."""
+
+import dataclasses
+
+import mlx.core as mx
+import pytest
+
+from support.engines import kernels
+from support.kernels import assert_close, check_attention, noise, sabotage
+from treadle.models import kernel_check
+from treadle.models.kernels.library import Kernels
+from treadle.models.layers.linear import DenseMatrix, Format, QuantizedMatrix
+from treadle.models.layers.stack import DenseStack, Pairs, QuantizedStack
+from treadle.models.ops.fused import FusedProducts
+from treadle.models.ops.interface import GELU, SILU, Activation
+from treadle.models.ops.plain import PlainProducts
+from treadle.scheduler.diagnosis import PROBES, random_model
+
+
+def weights_for(shape, dtype, bits, group_size=64):
+    """The weights, whose own product must not be used, and their values in float32."""
+    values = noise(shape, dtype) * shape[-1] ** -0.5
+    if bits == 16:
+        return (DenseMatrix if len(shape) == 2 else DenseStack)(values, None), values.astype(
+            mx.float32
+        )
+    form = Format(mode="affine", bits=bits, group_size=group_size)
+    arrays = packed, *rest = mx.quantize(values, **form)
+    exact = mx.dequantize(packed, *(each.astype(mx.float32) for each in rest), **form)
+    weights = (
+        QuantizedMatrix(arrays, form, None) if len(shape) == 2 else QuantizedStack(arrays, form)
+    )
+    return weights, exact
+
+
+@pytest.fixture
+def products(monkeypatch):
+    monkeypatch.setattr(mx, "quantized_matmul", None)
+    monkeypatch.setattr(mx, "gather_qmm", None)
+    return FusedProducts(kernels(with_tiles=True))
+
+
+def finished(exact, activation, dtype):
+    exact = exact.astype(getattr(mx, dtype))
+    return PlainProducts().activate(exact, activation) if activation else exact
+
+
+@pytest.mark.parametrize(
+    ("rows", "lines", "inputs", "dtype", "bits", "group_size", "activation"),
+    [
+        ((1, 3, 8), 37, 2120, "bfloat16", 16, 0, None),
+        ((9, 32), 40, 512, "float16", 16, 0, SILU),
+        ((2, 7), 48, 2112, "bfloat16", 4, 64, GELU),
+        ((27,), 4100, 64, "bfloat16", 4, 32, None),
+        ((4,), 22, 384, "float16", 8, 128, Activation(slope=1.702, limit=1, up_offset=1)),
+    ],
+)
+def test_a_few_rows_times_a_matrix(
+    products, rows, lines, inputs, dtype, bits, group_size, activation
+):
+    matrix, exact = weights_for((lines, inputs), dtype, bits, group_size)
+    for count in rows:
+        x = noise((count, inputs), dtype, count)
+        expected = finished(x.astype(mx.float32) @ exact.T, activation, dtype)
+        assert_close(products.project(x, matrix, activation), expected, dtype)
+
+
+@pytest.mark.parametrize(("bits", "activation"), [(16, None), (4, GELU)])
+def test_rows_times_their_experts(products, bits, activation):
+    stack, exact = weights_for((5, 36, 704), "bfloat16", bits)
+    x = noise((3, 1, 704), "bfloat16", 1)
+    pairs = Pairs(*mx.array([[[4, 0], [1, 4], [2, 3]], [[0, 0], [2, 2], [1, 1]]], mx.uint32))
+    expected = x[pairs.rows].astype(mx.float32) @ exact[pairs.experts].swapaxes(-1, -2)
+    got = products.project_pairs(x, stack, pairs, activation)
+    assert_close(got, finished(expected, activation, "bfloat16"), "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("queries", "kv", "size", "dtype", "style"),
+    [
+        (2, 1, 128, "bfloat16", {}),
+        (3, 3, 64, "float16", {"window": 250, "sinks": True}),
+        (2, 1, 256, "bfloat16", {"window": 7}),
+        (1, 1, 512, "bfloat16", {"window": 40}),
+        (2, 2, 192, "bfloat16", {"kv_bits": 8, "window": 90}),
+    ],
+)
+def test_long_pieces_in_tiles(monkeypatch, queries, kv, size, dtype, style):
+    library = kernels(with_tiles=True)
+    monkeypatch.setattr("treadle.models.kernels.attention.gather", None)
+    monkeypatch.setattr("treadle.models.ops.tables._SHORT_READS", 0)
+    check_attention([(20, 1), (0, 35), (531, 18)], queries, kv, size, dtype, library, **style)
+
+
+def test_tiled_pieces_on_both_sides_of_a_gathered_one(monkeypatch):
+    library = Kernels(dataclasses.replace(kernels(with_tiles=True).dialect, attention_block=64))
+    monkeypatch.setattr("treadle.models.ops.tables._SHORT_READS", 0)
+    check_attention([(5, 1), (70, 9), (50, 40), (0, 17)], 2, 1, 128, "bfloat16", library)
+
+
+@pytest.mark.parametrize(
+    ("probe", "old", "new", "complaint"),
+    [
+        ("attention", "rows - 1);\n  inputs", "0) % 8;\n  inputs", "project of a few"),
+        ("delta net and experts", "long(experts[group_y])", "0", "project_pairs of a few"),
+        ("attention", "* SCALE : LOWEST", ": LOWEST", "^attend"),
+    ],
+)
+def test_the_load_check_catches_a_wrong_one(monkeypatch, probe, old, new, complaint):
+    library = Kernels(kernels(with_tiles=True).dialect)
+    sabotage(monkeypatch, old, new)
+    monkeypatch.setattr(kernel_check, "_LARGE_PROBE", (300, 120))  # The stand-in is slow.
+    config = PROBES[probe] | {"head_dim": 64, "linear_key_head_dim": 8, "linear_value_head_dim": 16}
+    with pytest.raises(kernel_check.KernelMismatchError, match=complaint):
+        kernel_check.check_kernels(random_model(config), library, compiled=False)
