@@ -46,6 +46,7 @@ class Dispatcher:
         self._on_trial: _Sequence | None = None
         # Never reused, so late news of a withdrawn sequence cannot be taken for its successor's.
         self._numbers = count()
+        self.delivered_tokens = 0  # A worker may make a few more, for sequences just withdrawn.
 
     @property
     def flights(self) -> list[Flight]:
@@ -78,6 +79,7 @@ class Dispatcher:
         if not (sequence := self._at_worker.get(output.id)):
             return None
         flight, choice = sequence.flight, sequence.choice
+        self.delivered_tokens += output.token is not None
         try:
             flight.generation.deliver(choice, output)
         except Exception as error:  # This task carries every other stream of the model too.

@@ -44,8 +44,7 @@ class Request:
     grammar: str | None = None
 
 
-@dataclass(frozen=True)
-class Delta:
+class Delta(msgspec.Struct, frozen=True):
     """What one step added to one choice."""
 
     choice: int
@@ -56,7 +55,7 @@ class Delta:
 
     @property
     def text(self) -> str:
-        return "".join(text for kind, text in self.fragments if kind == "text")
+        return "".join([text for kind, text in self.fragments if kind == "text"])
 
 
 class Choice:
@@ -110,9 +109,10 @@ class Choice:
 
     def _until_stop(self, fragments: list[Fragment]) -> Iterator[Fragment]:
         """A stop string counts only in the answer's text. A call too many stops the reply too."""
-        for kind, text in fragments:
+        for fragment in fragments:
+            kind, text = fragment
             if kind == "text":
-                yield Fragment(kind, self.scanner.add(text))
+                yield fragment if (safe := self.scanner.add(text)) == text else Fragment(kind, safe)
             else:
                 yield Fragment("text", self.scanner.flush())
             if self.scanner.found or (kind == "call" and self.calls and self._allows_one_call):
@@ -120,7 +120,7 @@ class Choice:
                 return
             if kind != "text":
                 self.calls += kind == "call"
-                yield Fragment(kind, text)
+                yield fragment
         if self.finish:
             yield Fragment("text", self.scanner.flush())
 

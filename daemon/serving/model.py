@@ -23,7 +23,7 @@ from .generation import Generation, Request
 from .process import WorkerProcess
 from .profile import Profile
 
-_TOTALS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "restarts")
+_TOTALS = ("requests", "prompt_tokens", "cached_tokens", "restarts")
 _NO_REPORT = Report([], Occupancy())
 _log = structlog.get_logger()
 
@@ -60,6 +60,7 @@ class LoadedModel:
             "kv_bytes_cached": self._report.kv_bytes_cached,
             **{f"disk_{key}": n for key, n in msgspec.structs.asdict(self._report.disk).items()},
             **self._totals,
+            "completion_tokens": self._dispatcher.delivered_tokens,
         }
 
     def check(self, request: Request, prompt_field: str) -> None:
@@ -129,7 +130,6 @@ class LoadedModel:
         for notice in report.notices:
             getattr(_log, notice.level)(notice.event, model=self.name, **notice.fields)
         for output in report.outputs:
-            self._totals["completion_tokens"] += output.token is not None
             if ended := self._dispatcher.deliver(output):
                 self._end(ended)
         if not (report.occupancy.running or report.occupancy.waiting or self.flights):

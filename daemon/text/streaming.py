@@ -36,13 +36,14 @@ class StopScanner:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
+        self._firsts = {stop[0] for stop in stops}
         self._held = ""
         self._begun = [0] * len(stops)  # How much of each the held text ends with.
         self.found: str | None = None
 
     def add(self, text: str) -> str:
         """The text that is now safe to send. Once `found` is set, the reply is over."""
-        if not self._stops:
+        if not self._held and self._firsts.isdisjoint(text):
             return text
         known, text = len(self._held), self._held + text
         # No stop string can start earlier than it had begun, so no place is tried twice.

@@ -80,7 +80,10 @@ def new_app(error_body: Callable[[str, RequestError], object]) -> QuartTrio:
             is_answered = True
             is_last = event["type"] == "http.response.body" and not event.get("more_body")
             # In HTTP/2 that send would wait for ever on a client that has left.
-            with trio.CancelScope(shield=is_last and is_http1):
+            if is_last and is_http1:
+                with trio.CancelScope(shield=True):
+                    await send(event)
+            else:
                 await send(event)
 
         with new_exchange() as exchange:

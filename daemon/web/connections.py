@@ -5,6 +5,7 @@ time its client is silent or slow, and it may be dropped to make room. Fewer req
 than connections, so there always is one to drop.
 """
 
+import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -70,7 +71,12 @@ class Connection:
     async def send_all(self, data: bytes) -> None:
         """Hypercorn shields its writes, so only this can end one to a reader that has stalled."""
         try:
-            for start in range(0, len(data), _CHUNK_BYTES):
+            # Nearly every write fits at once, which saves a timer and a round of the event loop.
+            sent = os.write(self.socket.fileno(), data)
+        except OSError:  # The stream finds out why.
+            sent = 0
+        try:
+            for start in range(sent, len(data), _CHUNK_BYTES):
                 with trio.fail_after(limits.STALLED_READER_SECONDS):
                     await self._stream.send_all(data[start : start + _CHUNK_BYTES])
         except (trio.TooSlowError, trio.BrokenResourceError):

@@ -20,6 +20,7 @@ from .options import Options, TopCount
 from .replies import OpenAIDialogue, finite
 
 _READ_AS = {"developer": "system", "function": "tool"}
+_FIELDS = {"reasoning": "reasoning_content", "text": "content"}
 
 
 class _Function(Struct):
@@ -142,16 +143,20 @@ class ChatDialogue(OpenAIDialogue):
         )
 
     def content(self, choice: Choice, deltas: list[Delta], *, streamed: bool) -> Json:
-        fragments = [fragment for delta in deltas for fragment in delta.fragments]
-        calls = self._calls(choice, fragments)
-        fields = {
-            "reasoning_content": "".join(text for kind, text in fragments if kind == "reasoning"),
-            "content": "".join(delta.text for delta in deltas),
-            "tool_calls": [
-                ({"index": index} if streamed else {}) | call for index, call in calls.items()
-            ],
-        }
-        news = {name: value for name, value in fields.items() if value}
+        texts: dict[str, list[str]] = {"reasoning": [], "text": []}
+        of_calls: list[Fragment] = []
+        for delta in deltas:
+            for fragment in delta.fragments:
+                if fragment.kind in texts:
+                    texts[fragment.kind].append(fragment.text)
+                else:
+                    of_calls.append(fragment)
+        news: Json = {_FIELDS[kind]: "".join(pieces) for kind, pieces in texts.items() if pieces}
+        if of_calls:
+            news["tool_calls"] = [
+                ({"index": index} if streamed else {}) | call
+                for index, call in self._calls(choice, of_calls).items()
+            ]
         scored = [
             self._scored(delta.token, delta.score.logprob)
             | {"top_logprobs": [self._scored(*entry) for entry in delta.score.top]}
@@ -161,7 +166,7 @@ class ChatDialogue(OpenAIDialogue):
         logprobs = {"content": scored, "refusal": None} if scored else None
         if streamed:
             return {"delta": news, "logprobs": logprobs}
-        message = {"role": "assistant", "content": None if calls else "", "refusal": None}
+        message = {"role": "assistant", "content": None if of_calls else "", "refusal": None}
         return {"message": message | news, "logprobs": logprobs}
 
     def _calls(self, choice: Choice, fragments: list[Fragment]) -> dict[int, Json]:

@@ -5,7 +5,7 @@ could not change the answer, so no reader can depend on where the text was split
 """
 
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 from ..streaming import unfinished_start
@@ -57,16 +57,15 @@ class Cursor:
 
     def pass_until(self, sink: Sink, *markers: str) -> Reading[str]:
         """Give `sink` the text before the first marker. That marker is returned and left unread."""
+        firsts = {marker[0] for marker in markers}  # Most text has none of these.
         while True:
             text = self._unread
-            starts = [start for marker in markers if (start := text.find(marker)) >= 0]
-            if not self._has_ended:
-                starts += [unfinished_start(text, marker) for marker in markers]
-            if safe := self.take(min(starts, default=len(text))):
+            length = len(text) if firsts.isdisjoint(text) else self._length_before(markers)
+            if safe := self.take(length):
                 sink(safe)
-            if not (yield from self.peek()):
+            if not (ahead := (yield from self.peek())):
                 return ""
-            if marker := (yield from self.sees(*markers)):
+            if ahead in firsts and (marker := (yield from self.sees(*markers))):
                 return marker
 
     def take_until(self, *markers: str) -> Reading[str]:
@@ -96,6 +95,14 @@ class Cursor:
         trail, self._trail = self._trail or [], None
         return "".join(trail)
 
+    def _length_before(self, markers: Sequence[str]) -> int:
+        """Of the text in view that no marker can be part of."""
+        text = self._unread
+        starts = [start for marker in markers if (start := text.find(marker)) >= 0]
+        if not self._has_ended:
+            starts += [unfinished_start(text, marker) for marker in markers]
+        return min(starts, default=len(text))
+
     def _more(self) -> Reading[None]:
         if self._out_of_view:
             self._unread += self._out_of_view.popleft()
@@ -104,4 +111,6 @@ class Cursor:
 
 
 def _windows(text: str) -> list[str]:
+    if 0 < len(text) <= _WINDOW:
+        return [text]
     return [text[start : start + _WINDOW] for start in range(0, len(text), _WINDOW)]
