@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,7 @@ SLACK = {"resident bytes": 16 * 2**20, "array bytes": 64 * 2**10}
 # A GPU's buffers come in larger pages. And MLX keeps compiled code and graphs for each new shape,
 # in caches that are bounded but take longer to fill than a soak there lasts.
 GPU_WORKER_SLACK = {"resident bytes": 256 * 2**20, "array bytes": 256 * 2**10}
+SETTLING_SECONDS = 0.5  # A connection's tasks end a moment after it closes.
 
 
 def status_of(daemon: Daemon, model: Model) -> dict:
@@ -47,6 +49,7 @@ def take_census(daemon: Daemon) -> Census:
         census[model.checkpoint] = pages | _holdings(daemon, status["worker_pid"])
     process = psutil.Process(daemon.process.pid)
     eventually(lambda: all(each.status == "LISTEN" for each in process.net_connections("tcp")))
+    time.sleep(SETTLING_SECONDS)
     return census | {"daemon": _holdings(daemon, process.pid)}
 
 

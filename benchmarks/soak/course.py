@@ -84,6 +84,7 @@ def _strain(
     chance: random.Random,
     ledger: Ledger,
 ) -> list[str]:
+    daemon.control.headers["Connection"] = "close"  # Idle ones would count in a census.
     faults, began = Faults(daemon, chance), time.monotonic()
     life = min(LONGEST_LIFE_SECONDS, seconds / 8)  # So that the first phase strikes every model.
 
