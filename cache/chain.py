@@ -50,9 +50,12 @@ class TokenChain:
 
     def shared_length(self, other: "TokenChain") -> int:
         """How many leading tokens the two have in common, in whole blocks."""
-        ends = range(BLOCK_TOKENS, min(len(self), len(other)) + 1, BLOCK_TOKENS)
-        blocks = bisect_left(ends, True, key=lambda end: self.digest(end) != other.digest(end))
-        return blocks * BLOCK_TOKENS
+        blocks = min(len(self.tokens), len(other.tokens)) // BLOCK_TOKENS
+        for each in (self, other):
+            each.digest(blocks * BLOCK_TOKENS)
+        ours, theirs = self._digests, other._digests
+        ends = range(1, blocks + 1)
+        return BLOCK_TOKENS * bisect_left(ends, True, key=lambda end: ours[end] != theirs[end])
 
     def _hash_to(self, position: int) -> None:
         digests, size = self._digests, BLOCK_TOKENS * self.tokens.itemsize

@@ -266,9 +266,11 @@ class Scheduler:
         boundary_before = self.cache.layout.boundary_before
         sequence.checkpoints.add(boundary_before(len(sequence.chain) - _REWRITTEN_TAIL))
         recent = islice(reversed(self._sequences.values()), _RECENT_ARRIVALS)
-        for other in {*self._running, *recent}:
-            shared = min(sequence.chain.shared_length(other.chain), sequence.reusable)
-            if other.generated == 0 and shared > sequence.expected_hit:
+        unanswered = [each for each in {*self._running, *recent} if each.generated == 0]
+        reusable = sequence.reusable
+        for other in unanswered:
+            shared = min(sequence.chain.shared_length(other.chain), reusable)
+            if shared > sequence.expected_hit:
                 sequence.checkpoints.add(boundary_before(shared))
                 other.checkpoints.add(boundary_before(shared))
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from tokenizers import models
 
 from .. import limits
+from .literals import any_of
 
 _LEAST_PIECE = 1024
 _SEARCH_WINDOW = 2**16  # A search holds the GIL.
@@ -45,7 +46,7 @@ class Cuts:
             places += [gap.place for gap in _GAPS if self._allows(gap)]
             if sound := self._sound(markers):  # Their first characters rule most places out.
                 firsts = re.escape("".join({marker[0] for marker in sound}))
-                places.append(f"(?=[{firsts}])(?={'|'.join(map(re.escape, sound))})")
+                places.append(f"(?=[{firsts}])(?={any_of(sound)})")
         self._pattern = re.compile("|".join(places) or "(?!)")
 
     def pieces(self, text: str) -> Iterator[str]:

@@ -16,6 +16,7 @@ import tokenizers
 from ...models.checkpoint.folder import CheckpointError, parse, read_json
 from .. import limits
 from .encoding import NO_TERMS, Encoder, Terms
+from .literals import any_of
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies spell visible Latin-1 bytes as themselves, and the rest from U+0100 on.
@@ -45,13 +46,13 @@ class Tokenizer:
         self._added: dict[int, str] = {number: token.content for number, token in added.items()}
         self._special: dict[int, Any] = {n: token for n, token in added.items() if token.special}
         self._special_ids = {token.content: number for number, token in self._special.items()}
-        self._special_pattern = _any_of(self._special_ids)
+        self._special_pattern = re.compile(f"({any_of(self._special_ids)})")
         self._opener_pattern = _openers_of(self._special_ids)
         # llguidance matches these by id alone: the special tokens, and added ones in <brackets>.
         self._control_ids = self._special_ids | {
             text: number for number, text in self._added.items() if text[:1] + text[-1:] == "<>"
         }
-        self._control_pattern = _any_of(self._control_ids)
+        self._control_pattern = re.compile(f"({any_of(self._control_ids)})")
         decoder = json.loads(self._inner.decoder.__getstate__() if self._inner.decoder else "{}")
         steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
         self._is_byte_level = "ByteLevel" in steps
@@ -223,11 +224,6 @@ class _Disguise:
             raise self._terms.overflow(f"{limits.PROMPT_CHARACTERS} characters")
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-
-
 def _openers_of(specials: Collection[str]) -> re.Pattern[str]:
     """Matches the first character of a special token, or of what a template could edit into one.
 
@@ -236,10 +232,10 @@ def _openers_of(specials: Collection[str]) -> re.Pattern[str]:
     loose = {"<": r"(?!/?\w+>)|", "[": "|"}
     rests = defaultdict[str, list[str]](list)
     for special in specials:
-        rests[special[0]].append(re.escape(special[1:]))
+        rests[special[0]].append(special[1:])
     # Each branch starts with a plain character, which lets a search skip all others quickly.
     branches = (
-        f"{re.escape(first)}(?={loose.get(first, '')}{'|'.join(rest)})"
+        f"{re.escape(first)}(?={loose.get(first, '')}{any_of(rest)})"
         for first, rest in rests.items()
     )
     return re.compile("|".join(branches) or "(?!)")

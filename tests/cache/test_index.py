@@ -1,3 +1,6 @@
+from array import array
+from hashlib import sha256
+
 import pytest
 
 from support.simulation import FULL, LAYOUTS, WINDOW
@@ -27,6 +30,17 @@ def test_a_name_covers_the_model_and_every_earlier_token():
     }
     assert len(names) == 4
     assert root_digest("ab", "c") != root_digest("a", "bc")
+
+
+@pytest.mark.parametrize("page_tokens", [16, 48, 8192])
+def test_pages_named_in_bulk_have_the_names_of_a_plain_hash_chain(page_tokens):
+    name, expected = root_digest("model"), []
+    for end in range(16, 25_000, 16):
+        name = sha256(name + array("i", range(end - 16, end)).tobytes()).digest()
+        expected += [name] * (end % page_tokens == 0)
+    for places in (range(len(expected)), range(1, len(expected) - 1), range(2, 2), range(2, 1)):
+        names = chain(range(25_000)).names(places, page_tokens)
+        assert list(names) == [expected[place] for place in places]
 
 
 def test_an_alias_takes_no_storage():

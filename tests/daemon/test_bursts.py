@@ -1,6 +1,7 @@
 """Connections in a crowd or in a race, and what they leave to the collector."""
 
 import gc
+import random
 import weakref
 from collections import Counter
 from contextlib import ExitStack
@@ -71,6 +72,31 @@ def test_a_refusal_does_not_keep_its_request_in_memory():
         assert (str(refusal), watched()) == ("too long", None)
 
     trio.run(main)
+
+
+def test_writes_arrive_whole_and_in_order_though_the_socket_takes_part_of_them():
+    writes = [random.Random(size).randbytes(size) for size in (9, 2**20, 0, 3, 2**18)]
+
+    async def write(connection):
+        for data in writes:
+            await connection.send_all(data)
+        await connection.send_eof()
+
+    async def main():
+        ours, theirs = trio.socket.socketpair()
+        with ours, theirs:
+            async with trio.open_nursery() as nursery:
+                stream, capacity = trio.SocketStream(ours), Capacity(for_control=False)
+                nursery.start_soon(write, Connection(stream, capacity))
+                return b"".join([data async for data in trio.SocketStream(theirs)])
+
+    assert trio.run(main) == b"".join(writes)
+
+
+def test_the_status_counts_only_tokens_that_reached_their_reader(daemon):
+    before = daemon.status()["completion_tokens"]
+    reply = daemon.complete([5], n=24, max_tokens=6, seed=1, stop=["e", "a"])
+    assert daemon.status()["completion_tokens"] - before == reply.usage.completion_tokens
 
 
 def test_a_write_that_races_the_closing_fails_in_a_way_that_hypercorn_expects():
