@@ -16,7 +16,7 @@ from ..api.error_shapes import openai_error
 from ..config import Config
 from ..errors import RequestError, UserError
 from ..exchange import current_exchange
-from ..serving import hub
+from ..serving import hub, removal
 from ..serving.inventory import inspect_model, list_models, pull_model
 from ..serving.registry import Registry
 from ..settings import ModelSettings, Name, normal_name
@@ -114,7 +114,7 @@ class _Routes:
             if await trio.to_thread.run_sync(_is_in_cache, each):
                 await self._registry.unload(each, "being removed")
         try:
-            freed = await trio.to_thread.run_sync(hub.remove, name)
+            freed = await trio.to_thread.run_sync(removal.remove, name)
         except CheckpointError as error:
             raise RequestError(f"cannot remove {name}: {error}", param="model") from None
         _log.info("model removed", model=name, freed_bytes=freed)
@@ -135,7 +135,7 @@ class _Routes:
 
 
 def _going_with(removed: str, names: list[str]) -> list[str]:
-    return [name for name in dict.fromkeys(names) if hub.goes_with(name, removed)]
+    return [name for name in dict.fromkeys(names) if removal.goes_with(name, removed)]
 
 
 def _is_in_cache(name: str) -> bool:

@@ -4,12 +4,11 @@ A GGUF file's folder is its view, in our own cache. The gguf package is slow to 
 waits until there is such a file.
 """
 
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import constants, errors, scan_cache_dir
+from huggingface_hub import constants
 
 from ...models.checkpoint.folder import (
     CheckpointError,
@@ -70,7 +69,7 @@ def locate(name: str, vet: Vet = module_for) -> Path:
 
 def snapshot(repository: str) -> Path | None:
     """The cache's folder, if it has config.json. A name that it does not list reaches no path."""
-    return main_snapshot(stored) if (stored := _stored_as(repository)) else None
+    return main_snapshot(stored) if (stored := stored_as(repository)) else None
 
 
 def cached_path(name: str, vet: Vet = module_for) -> Path | None:
@@ -79,7 +78,7 @@ def cached_path(name: str, vet: Vet = module_for) -> Path | None:
     This reads little and writes nothing.
     """
     with suppress(CheckpointError):
-        if files := next(_copies(name), None):
+        if files := next(gguf_copies(name), None):
             from ...models.checkpoint.gguf.header import read_architecture
             from ...models.checkpoint.gguf.settings import check_architecture
 
@@ -106,7 +105,7 @@ def usual_name(name: str, known: Iterable[str]) -> str | None:
     if not (path := cached_path(name)):
         return None
     given, tag = quants.split_name(name)
-    listed = [repository := _stored_as(given) or given]
+    listed = [repository := stored_as(given) or given]
     if tag is not None:
         tags = map(quants.models_among, _gguf_files(repository).values())
         listed = [f"{repository}:{each}" for some in tags for each in some]
@@ -125,103 +124,20 @@ def disk_bytes(name: str) -> int | None:
     return None
 
 
-def superseded_bytes(name: str) -> int:
-    """What earlier revisions of a model's weights still take in the cache."""
-    if copies := list(_copies(name)):
-        current, every = copies[0], [file for copy in copies for file in copy]
-    elif folder := snapshot(name):
-        current, every = folder.glob("*.safetensors"), folder.parent.glob("*/*.safetensors")
-    else:
-        return 0
-    blobs = {file.resolve() for file in every} - {file.resolve() for file in current}
-    return sum(blob.stat().st_size for blob in blobs if blob.is_file())
-
-
-def goes_with(name: str, removed: str) -> bool:
-    """Whether removing the one model from the cache takes the other too."""
-    if removed == name or _is_one_repository(removed, quants.split_name(name)[0]):
-        return True
-    return any(files in _copies(removed) for files in _copies(name))
-
-
-def remove(name: str) -> int:
-    """Delete a repository from the cache, or one of its GGUF models. Returns the bytes freed."""
-    given, tag = quants.split_name(name)
-    files = [file for copy in _copies(name) for file in copy]
-    if not (repository := _stored_as(given)) or (tag is not None and not files):
-        raise CheckpointError(
-            "it is not in the Hugging Face cache, and your own folders and files are never deleted"
-        )
-    folder = storage(repository)
-    try:
-        before = _stored_bytes(folder)
-        others = {each for each in folder.glob("snapshots/**/*") if each.is_file()} - {*files}
-        if files and others:
-            _remove_files(files, others)
-        else:
-            _remove_repository(folder)
-        freed = before - _stored_bytes(folder)
-    except OSError as error:
-        raise CheckpointError(f"cannot delete {error.filename}: {error.strerror}") from None
-    if _views().exists():
-        from ...models.checkpoint.gguf.view import prune_views
-
-        prune_views(_views())
-    return freed
-
-
-def _remove_files(files: list[Path], others: set[Path]) -> None:
-    """Each is a link to a blob, which the repository's other files may share."""
-
-    def blob_of(file: Path) -> Path:
-        return file.parent / file.readlink() if file.is_symlink() else file
-
-    kept = {blob_of(file).name for file in others if file.is_symlink()}
-    blobs = list(map(blob_of, files))
-    cache = scan_cache_dir(constants.HF_HUB_CACHE)
-    if hasattr(cache, "delete_files"):  # Later versions also share blobs between repositories.
-        known = (file for repo in cache.repos for rev in repo.revisions for file in rev.files)
-        ours = {file.parent.resolve() / file.name for file in files}
-        cache.delete_files(*(file for file in known if file.file_path in ours)).execute()
-    for file, blob in zip(files, blobs, strict=True):
-        file.unlink(missing_ok=True)
-        if blob.name not in kept and blob.parent.name == "blobs":
-            blob.unlink(missing_ok=True)
-
-
-def _remove_repository(folder: Path) -> None:
-    with suppress(errors.CacheNotFound):  # The library knows which files others share.
-        cache = scan_cache_dir(constants.HF_HUB_CACHE)
-        ours = (repo for repo in cache.repos if repo.repo_path.name == folder.name)
-        commits = {revision.commit_hash for repo in ours for revision in repo.revisions}
-        # A fork can have the same commits, and the library would not tell the two apart.
-        for repo in cache.repos:
-            if repo.repo_path.name != folder.name:
-                commits -= {revision.commit_hash for revision in repo.revisions}
-        cache.delete_revisions(*commits).execute()
-    if folder.exists():
-        shutil.rmtree(folder)
-
-
-def _stored_bytes(folder: Path) -> int:
-    files = {file.resolve() for file in folder.rglob("*") if file.is_file()}
-    return sum(file.stat().st_size for file in files)
-
-
 def _is_gguf(file: Path) -> bool:
     """Ollama's files have no suffix."""
     with file.open("rb") as opened:
         return file.suffix == ".gguf" or opened.read(4) == b"GGUF"
 
 
-def _views() -> Path:
+def views_folder() -> Path:
     return find_paths().cache / "gguf"
 
 
 def _view(file: Path) -> Path:
     from ...models.checkpoint.gguf.view import view_of
 
-    return view_of(file, _views())
+    return view_of(file, views_folder())
 
 
 def _gguf_files(repository: str) -> dict[Path, list[str]]:
@@ -232,10 +148,10 @@ def _gguf_files(repository: str) -> dict[Path, list[str]]:
     }
 
 
-def _copies(name: str) -> Iterator[list[Path]]:
+def gguf_copies(name: str) -> Iterator[list[Path]]:
     """The parts of a GGUF model in each snapshot that has them all, the latest pulled first."""
     given, tag = quants.split_name(name)
-    if tag is not None and (repository := _stored_as(given)):
+    if tag is not None and (repository := stored_as(given)):
         copies = [
             [folder / part for part in parts]
             for folder, files in _gguf_files(repository).items()
@@ -256,14 +172,10 @@ def _offered(folder: Path) -> list[str]:
     return []
 
 
-def _stored_as(repository: str) -> str | None:
+def stored_as(repository: str) -> str | None:
     """The hub ignores case, and so does a Mac's disk, where the first pull names the folder."""
     alike = [each for each in repositories() if each.lower() == repository.lower()]
     return repository if repository in alike else min(alike, default=None)
-
-
-def _is_one_repository(one: str, other: str) -> bool:
-    return (_stored_as(one) or one) == (_stored_as(other) or other)
 
 
 def repositories() -> list[str]:

@@ -17,6 +17,7 @@ from . import hub
 from .download import fetch_config, pull
 from .drafter import Search
 from .inspection import inspect
+from .removal import superseded_bytes
 
 
 def list_models(named: Iterable[str], settings: Settings) -> list[dict[str, Any]]:
@@ -46,7 +47,7 @@ def pull_model(name: str) -> Iterator[dict[str, Any]]:
         folder = hub.snapshot(name) or hub.cached_path(name)
     except CheckpointError as error:
         raise UserError(f"cannot pull {name}: {error}") from None
-    yield {"id": name, "folder": str(folder), "superseded_bytes": hub.superseded_bytes(name)}
+    yield {"id": name, "folder": str(folder), "superseded_bytes": superseded_bytes(name)}
 
 
 def inspect_model(name: str, settings: Settings) -> dict[str, Any]:
