@@ -1,7 +1,6 @@
 """What `treadle doctor` looks at."""
 
 import json
-import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,6 +19,7 @@ from .serving.budget import Tenant, admit
 from .serving.drafter import Search
 from .settings import Settings
 from .sizes import format_size
+from .subprocesses import ModuleError, output_of
 from .web.listeners import listen_on_port
 
 _DIAGNOSIS_SECONDS = 900  # CUDA compiles every kernel on first use.
@@ -95,9 +95,10 @@ def _service(daemon: Json | None) -> Finding:
 
 def _machine(settings: Settings) -> Iterator[Finding]:
     try:
-        found = _diagnose()
-    except UserError as error:
-        yield Finding("back end", str(error), "reinstall treadle; on a Mac, use an arm64 Python")
+        found = json.loads(output_of("scheduler.diagnosis", seconds=_DIAGNOSIS_SECONDS))
+    except ModuleError as error:
+        fix = "reinstall treadle; on a Mac, use an arm64 Python"
+        yield Finding("back end", f"running a tiny model on MLX {error}", fix)
         return
     detail = f"MLX {found['mlx_version']} runs a model on {found['backend']}"
     if found["backend"] == "cpu" and sys.platform == "darwin":
@@ -110,18 +111,6 @@ def _machine(settings: Settings) -> Iterator[Finding]:
         verdict = fault or "each agrees with its plain version"
         yield Finding("kernels", f"{layers}: {verdict}", fault and _KERNEL_FIX)
     yield from _memory(settings, found["memory_bytes"])
-
-
-def _diagnose() -> Json:
-    command = [sys.executable, "-P", "-m", "treadle.scheduler.diagnosis"]
-    try:
-        done = subprocess.run(command, capture_output=True, timeout=_DIAGNOSIS_SECONDS, check=False)
-    except subprocess.TimeoutExpired:
-        raise UserError(f"MLX did not run a tiny model in {_DIAGNOSIS_SECONDS} s") from None
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise UserError(f"MLX cannot run a tiny model (status {done.returncode}): {said}")
-    return json.loads(done.stdout)
 
 
 def _memory(settings: Settings, machine_bytes: int) -> Iterator[Finding]:

@@ -26,6 +26,7 @@ from ..models.convert.messages import (
 from .errors import UserError
 from .progress import show_progress
 from .sizes import format_size
+from .subprocesses import module_command
 
 
 def carry_out(order: Order, *, as_json: bool) -> None:
@@ -73,7 +74,7 @@ def _show_check(step: Checking) -> None:
 
 def _events(order: Order) -> Generator[Event]:
     """Each of the two processes clears up after the other, so no one signal can leave litter."""
-    command = [sys.executable, "-P", "-m", "treadle.models.convert"]
+    command = module_command("models.convert")
     message, pipe = msgspec.json.encode(order), subprocess.PIPE
     # In a session of its own, since a signal to our group would end both at once.
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True) as process:

@@ -18,6 +18,7 @@ from .errors import UserError
 from .log_reader import Filter, LogReader
 from .paths import find_paths
 from .settings import Settings
+from .subprocesses import module_command
 
 _USERS_FOLDERS = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME")
 _FOLDER_VARIABLES = ("HOME", "TREADLE_HOME", "HF_HOME", "HF_HUB_CACHE", *_USERS_FOLDERS)
@@ -53,7 +54,7 @@ class Service:
             if not name.startswith(("/", "~")) and (name.startswith(".") or Path(name).exists()):
                 raise UserError(f"a service starts in /, so name {name} by its full path")
         options = [f"--{k.replace('_', '-')}={v}" for k, v in flags.items() if v is not None]
-        serve = [sys.executable, "-P", "-m", "treadle.daemon", "serve", "--service", *options]
+        serve = module_command("daemon", "serve", "--service", *options)
         job = Job(
             command=[*serve, "--", *models] if models else serve,
             environment=dict(sorted(environment.items())),
@@ -184,7 +185,7 @@ def _account(name: str | None) -> pwd.struct_passwd:
 
 
 def _require_access(account: pwd.struct_passwd) -> None:
-    command = [sys.executable, "-P", "-m", "treadle.daemon", "--help"]
+    command = module_command("daemon", "--help")
     try:
         subprocess.run(
             command, user=account.pw_uid, group=account.pw_gid, capture_output=True, check=True

@@ -1,13 +1,12 @@
 """Asks what a model would take. That needs MLX, so another process works it out."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from ...models.checkpoint.folder import CheckpointError
+from ..subprocesses import ModuleError, output_of
 
 _SECONDS = 120
 
@@ -30,18 +29,10 @@ def inspect(
     kv_bits: int | None = None,
     draft: Path | None = None,
 ) -> Needs:
-    command = [sys.executable, "-P", "-m", "treadle.models.inspection", str(folder)]
-    if kv_budget is not None:
-        command += ["--kv-budget", str(kv_budget)]
-    if kv_bits is not None:
-        command += ["--kv-bits", str(kv_bits)]
-    if draft is not None:
-        command += ["--draft", str(draft)]
+    options = {"--kv-budget": kv_budget, "--kv-bits": kv_bits, "--draft": draft}
+    flags = [f"{name}={value}" for name, value in options.items() if value is not None]
     try:
-        done = subprocess.run(command, capture_output=True, timeout=_SECONDS, check=False)
-    except (subprocess.TimeoutExpired, OSError) as error:
-        raise CheckpointError(f"it could not be inspected: {error}") from None
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise CheckpointError(f"inspecting it ended with status {done.returncode}: {said}")
-    return msgspec.json.decode(done.stdout, type=Needs)
+        answer = output_of("models.inspection", str(folder), *flags, seconds=_SECONDS)
+    except ModuleError as error:
+        raise CheckpointError(f"inspecting it {error}") from None
+    return msgspec.json.decode(answer, type=Needs)
