@@ -1,6 +1,7 @@
 """The `treadle` command."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -24,6 +25,7 @@ from .errors import UserError
 app = typer.Typer(
     help="An inference daemon on MLX.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
@@ -33,6 +35,23 @@ for command in (convert.convert, bench.bench):
     app.command()(command)
 for group in (models.app, requests.app, cache.app, config.app, service.app):
     app.add_typer(group)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib import metadata
+
+        print(f"treadle {metadata.version('treadle')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import tempfile
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import msgspec
 import tomlkit
@@ -174,7 +174,7 @@ def _checked(key: str, value: object, kind: Any, label: str) -> Any:
 
 
 def _interpreted(key: str, text: str, kind: Any) -> object:
-    if kind in (Size, Size | None, SizeOrZero):
+    if kind is SizeOrZero or Size in (kind, *get_args(kind)):
         return parse_size(text)
     if kind in (bool, bool | None):
         return _SWITCH_WORDS.get(text.lower(), text)

@@ -7,7 +7,7 @@ import typer
 from ..control import client
 from ..control.client import Json, NoDaemonError
 from ..paths import find_paths
-from .options import AsJson, anchored
+from .options import AsJson, anchored, default_of
 from .output import note, printable, share, show, size, table
 
 app = typer.Typer(name="cache", help="Show or clear the prefix cache.")
@@ -19,13 +19,8 @@ _SIZES = {
 }
 
 
-@app.callback(invoke_without_command=True)
-def default(context: typer.Context, as_json: AsJson = False) -> None:
-    if context.invoked_subcommand is None:
-        describe(as_json)
-
-
 @app.command("show")
+@default_of(app)
 def describe(as_json: AsJson = False) -> None:
     """Show each model's cache, and the share of prompt tokens that it has supplied."""
     try:

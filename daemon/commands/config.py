@@ -6,13 +6,14 @@ import typer
 
 from ..control import client
 from ..paths import find_paths
-from .options import AsJson
+from .options import AsJson, default_of
 from .output import show
 
-app = typer.Typer(name="config", help="Show, check or reload the settings.", no_args_is_help=True)
+app = typer.Typer(name="config", help="Show, check or reload the settings.")
 
 
 @app.command("show")
+@default_of(app)
 def describe(as_json: AsJson = False) -> None:
     """Show the settings that the daemon is using."""
     answer = client.get("/config")

@@ -10,7 +10,7 @@ from ..control import client
 from ..control.client import Json, NoDaemonError
 from ..errors import UserError
 from ..paths import find_paths
-from .options import AsJson, Model, anchored
+from .options import AsJson, Model, anchored, default_of
 from .output import note, show, size, table
 
 if TYPE_CHECKING:
@@ -19,13 +19,8 @@ if TYPE_CHECKING:
 app = typer.Typer(name="models", help="Fetch, load and name models.")
 
 
-@app.callback(invoke_without_command=True)
-def default(context: typer.Context, as_json: AsJson = False) -> None:
-    if context.invoked_subcommand is None:
-        index(as_json)
-
-
 @app.command("list")
+@default_of(app)
 def index(as_json: AsJson = False) -> None:
     """List the models that can be served without a download."""
     try:

@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -39,6 +40,21 @@ DraftDepth = Annotated[
 MemoryBudget = Annotated[
     str | None, typer.Option(metavar="SIZE", help="For all models' weights and caches together.")
 ]
+_Listing = Callable[[bool], None]
+
+
+def default_of(group: typer.Typer) -> Callable[[_Listing], _Listing]:
+    """Marks the command that runs when only its group is named."""
+
+    def register(command: _Listing) -> _Listing:
+        def run_unless_named(context: typer.Context, as_json: AsJson = False) -> None:
+            if context.invoked_subcommand is None:
+                command(as_json)
+
+        group.callback(invoke_without_command=True)(run_unless_named)
+        return command
+
+    return register
 
 
 def anchored(model: str) -> str:

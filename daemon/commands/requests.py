@@ -6,7 +6,7 @@ from urllib.parse import quote
 import typer
 
 from ..control import client
-from .options import AsJson
+from .options import AsJson, default_of
 from .output import show, table
 
 app = typer.Typer(name="requests", help="List or cancel the requests under way.")
@@ -21,13 +21,8 @@ _COLUMNS = {
 }
 
 
-@app.callback(invoke_without_command=True)
-def default(context: typer.Context, as_json: AsJson = False) -> None:
-    if context.invoked_subcommand is None:
-        index(as_json)
-
-
 @app.command("list")
+@default_of(app)
 def index(as_json: AsJson = False) -> None:
     """List the requests under way."""
     answer = client.get("/requests")

@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import openai
@@ -30,11 +31,18 @@ def test_the_socket_is_private_and_a_stale_one_is_replaced(home):
         assert home.stat().st_mode & 0o777 == 0o700
 
 
-@pytest.mark.parametrize("command", ["status", "requests", "models load x", "top", "chat"])
+@pytest.mark.parametrize(
+    "command", ["status", "requests", "config", "models load x", "top", "chat"]
+)
 def test_with_no_daemon_a_command_says_how_to_start_one(env, command):
     (line,) = treadle(env, *command.split(), status=1).stderr.splitlines()
     assert "no daemon is running" in line
     assert "treadle serve" in line
+
+
+def test_the_command_gives_its_version_and_help(env):
+    assert treadle(env, "--version").stdout == f"treadle {metadata.version('treadle')}\n"
+    assert "Download a model" in treadle(env, "models", "pull", "-h").stdout
 
 
 def test_socket_commands_import_nothing_heavy(treadled):
