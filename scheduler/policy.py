@@ -22,14 +22,13 @@ from ..cache.index import Lease, PrefixCache
 from ..models.grammar import COMPILERS, Grammars, Guide
 from ..models.plan import Masks, Outcome, Piece, Plan
 from .admission import Admission
+from .checkpoints import place_checkpoints
 from .drafting import Drafting
 from .jobs import Fault, Output, Submit
 from .messages import Occupancy
 from .pacing import Pacer, tokens_within, work
 from .sequence import Sequence
 
-# Templates rewrite about this much of a prompt's end when the next turn is added.
-_REWRITTEN_TAIL = 8
 _OLDEST_FIRST_EVERY = 4
 _RECENT_ARRIVALS = 64  # Those in which a newcomer looks for its own prefix.
 # In one step. Every scored row has logits over the whole vocabulary.
@@ -257,22 +256,11 @@ class Scheduler:
     def _enqueue(self, sequence: Sequence) -> None:
         sequence.expected_hit = self.cache.deepest_hit(sequence.chain, sequence.reusable)
         if self.cache.layout.needs_checkpoints:
-            self._place_checkpoints(sequence)
+            recent = islice(reversed(self._sequences.values()), _RECENT_ARRIVALS)
+            place_checkpoints(self.cache.layout, sequence, {*self._running, *recent})
         self._sequences[sequence.request.id] = sequence
         self._admission.waiting.add(sequence)
         self._may_admit = True
-
-    def _place_checkpoints(self, sequence: Sequence) -> None:
-        boundary_before = self.cache.layout.boundary_before
-        sequence.checkpoints.add(boundary_before(len(sequence.chain) - _REWRITTEN_TAIL))
-        recent = islice(reversed(self._sequences.values()), _RECENT_ARRIVALS)
-        unanswered = [each for each in {*self._running, *recent} if each.generated == 0]
-        reusable = sequence.reusable
-        for other in unanswered:
-            shared = min(sequence.chain.shared_length(other.chain), reusable)
-            if shared > sequence.expected_hit:
-                sequence.checkpoints.add(boundary_before(shared))
-                other.checkpoints.add(boundary_before(shared))
 
     def _choose_prefills(self) -> None:
         budget = self._pacer.prefill_budget(streaming=bool(self._chosen))
