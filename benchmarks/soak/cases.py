@@ -1,12 +1,14 @@
 """The requests. They repeat, so that a few solitary runs can judge them all."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from lineup import MODELS, Model
-from protocols import PROTOCOLS, Protocol
+from lineup import LOOKUP, MODELS, Model
+from protocols import CHAT, PROTOCOLS, Protocol
 
 WORDS = ("shelf", "jar", "oat", "fig", "tide", "lock", "canal", "heron", "north", "rain", "3", "12")
+# A reply of three tokens repeats itself, so a lookup finds drafts. Only one protocol has biases.
+FEW_TOKENS = dict.fromkeys((70, 71, 72), 100)
 SCHEMAS = (
     {"type": "object", "properties": {"wet": {"type": "boolean"}}, "required": ["wet"]},
     {"type": "object", "properties": {"jars": {"type": "array", "items": {"enum": [1, 20, 300]}}}},
@@ -24,6 +26,7 @@ class Case:
     temperature: float
     seed: int
     schema: dict | None
+    logit_bias: dict[int, int] | None = None
 
     @property
     def sampling(self) -> dict:
@@ -33,7 +36,8 @@ class Case:
         roles = ("user", "assistant")
         messages = [{"role": roles[n % 2], "content": text} for n, text in enumerate(self.turns)]
         own = self.protocol.body(self.system, messages, self.max_tokens, self.schema)
-        return own | self.sampling | {"cache_salt": salt, "stream": stream}
+        extras = {"cache_salt": salt, "stream": stream, "logit_bias": self.logit_bias}
+        return own | self.sampling | extras
 
 
 def make_cases(count: int, chance: random.Random) -> list[Case]:
@@ -57,5 +61,7 @@ def make_cases(count: int, chance: random.Random) -> list[Case]:
             seed=chance.randrange(2**31),
             schema=chance.choice(SCHEMAS) if number // len(MODELS) % 4 == 0 else None,
         )
+        if case.model.draft == LOOKUP and case.protocol is CHAT and not case.schema:
+            case = replace(case, logit_bias=FEW_TOKENS, max_tokens=48)
         cases.append(case)
     return cases

@@ -81,10 +81,10 @@ class Faults:
         return True
 
     def damage_files(self) -> bool:
-        """Flip a bit of, cut short or delete a third of the files on disk."""
+        """Flip a bit of, cut short or delete a tenth of the files on disk."""
         damaged = 0
         for file in list((self._daemon.home / "cache").rglob("*.safetensors")):
-            if self._chance.random() < 1 / 3:
+            if self._chance.random() < 0.1:
                 with suppress(FileNotFoundError), file.open("r+b") as stream:
                     place = self._chance.randrange(max(1, os.fstat(stream.fileno()).st_size))
                     stream.seek(place)

@@ -71,3 +71,4 @@ PROTOCOLS = (
         lambda event: event["type"] == "message_stop",
     ),
 )
+CHAT = PROTOCOLS[0]
