@@ -17,10 +17,10 @@ if "treadle.scheduler.worker" in sys.orig_argv:
         os._exit(1)
     add, settle = Scheduler.add, Scheduler.settle
 
-    def faulty_add(self, request):
+    def faulty_add(self, request, *rest):
         if request.cache_salt == "poison":
             raise RuntimeError("the poison worked")
-        add(self, request)
+        add(self, request, *rest)
 
     def faulty_settle(self, *arguments):
         if (home / "slow").exists():
