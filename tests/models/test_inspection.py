@@ -28,7 +28,7 @@ def bytes_held_by(root):
             waiting += each
         elif type(each).__module__.startswith("treadle.") and not isinstance(each, Rope):
             fields = getattr(each, "__dict__", {})
-            waiting += [value for key, value in fields.items() if key != "_transposed"]
+            waiting += [value for key, value in fields.items() if "transposed" not in key]
     return total
 
 

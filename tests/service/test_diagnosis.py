@@ -8,11 +8,12 @@ from support.engines import DEVICE, ON_GPU, kernels
 from treadle.models import device
 from treadle.models.kernel_check import check_kernels
 from treadle.models.kernels import dialect
+from treadle.models.kernels.library import Kernels
 from treadle.scheduler.diagnosis import PROBES, check_every_kernel
 
 
 def test_the_probes_pass_and_use_every_kernel(monkeypatch):
-    library = type(kernels())(kernels().dialect)
+    library = Kernels(kernels().dialect)
     monkeypatch.setattr(device, "Kernels", lambda _: library)
     monkeypatch.setattr(device, "check_kernels", partial(check_kernels, compiled=ON_GPU))
     gpu = dataclasses.replace(DEVICE, dialect=library.dialect)
@@ -20,4 +21,5 @@ def test_the_probes_pass_and_use_every_kernel(monkeypatch):
     assert check_every_kernel(gpu) == dict.fromkeys([*PROBES, *in_eight_bits, "drafting"])
     bodies = {path.stem for path in Path(dialect.__file__).parent.glob("*.h")}
     unused = bodies - {name for name, *_ in library._made}
-    assert all(name.startswith("prelude") for name in unused), unused
+    for_matrix_units = set() if library.dialect.tiles else {"attend_tiles", "product"}
+    assert {name for name in unused if not name.startswith("prelude")} == for_matrix_units
