@@ -13,7 +13,7 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 
 from support.checkpoints import NAMES, copy_checkpoint, folder_of
-from support.fuzzing import rounds
+from support.fuzzing import LONE_SURROGATE, ODD_VALUES, rounds
 from support.gguf_files import GGUF_NAMES, file_of
 from treadle.daemon.serving.profile import read_profile
 from treadle.models.checkpoint.folder import CheckpointError, gguf_parts, read_json
@@ -23,19 +23,15 @@ from treadle.models.checkpoint.outline import Outline
 from treadle.models.load import build_model, load_model
 
 MOST_BYTES = 2**27
-ODD_VALUES = [
-    *(None, True, False, 0, 1, -1, 2, 3, 7, 33, 1000, 2**20, 2**24, 2**31, 2**63, 10**30, 10**400),
-    *(0.0, 0.5, -0.5, 1e-300, 1e300, float("inf"), float("nan")),
-    *("", "x\ny", "\0", "\ud800", "yarn", "llama3", "..", "a" * 5000),
-    *([], [0], [2**40], [[]], ["a"], [None], {}, {"a": 1}, {"": {}}),
-]
-GGUF_VALUES = [
-    value
-    for value in ODD_VALUES
-    if isinstance(value, int | float | str | list)
-    and value not in (10**30, 10**400, "\ud800", [[]], [None])
-]
 ODD_NUMBERS = [0, 1, 2, 31, 255, 2**16, 2**24, 2**31, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
+
+
+def fits_in_gguf(value):
+    if isinstance(value, list):
+        return all(isinstance(each, int | str) for each in value)
+    if isinstance(value, int):
+        return -(2**63) <= value < 2**64
+    return isinstance(value, float | str) and value != LONE_SURROGATE
 
 
 def victims(names, count=12):
@@ -82,6 +78,12 @@ def damage(data, header_bytes, chance):
     return data[:at] + new + data[at + (0 if way == 2 else len(new)) :]
 
 
+def load_through_a_new_view(file, views):
+    shutil.rmtree(views, ignore_errors=True)
+    read_profile(folder := view.view_of(file, views))
+    load_model(folder)
+
+
 def test_configs(tmp_path):
     refusals = []
     for name, chance in victims(NAMES, 36):
@@ -123,10 +125,8 @@ def test_the_bytes_of_a_gguf_file(tmp_path):
         start = min(entry.start for entry in read_header([file_of(name)]).entries.values())
         file = tmp_path / "damaged.gguf"
         file.write_bytes(damage(file_of(name).read_bytes(), start, chance))
-        shutil.rmtree(tmp_path / "views", ignore_errors=True)
         with loads_or_is_refused(refusals, name):
-            read_profile(folder := view.view_of(file, tmp_path / "views"))
-            load_model(folder)
+            load_through_a_new_view(file, tmp_path / "views")
     assert refusals
 
 
@@ -137,7 +137,7 @@ def test_what_a_sound_gguf_header_may_say(tmp_path):
         header = read_header(list(map(file.with_name, gguf_parts(file.name))))
         entry = chance.choice(list(header.entries.values()))
         if chance.random() < 0.7:
-            change = spoil(header.metadata, chance, GGUF_VALUES)
+            change = spoil(header.metadata, chance, list(filter(fits_in_gguf, ODD_VALUES)))
         else:
             *rows, inputs = entry.shape
             shapes = [(inputs,), (1, inputs), (1, *entry.shape), (*rows[1:], 3, inputs)]
@@ -148,14 +148,12 @@ def test_what_a_sound_gguf_header_may_say(tmp_path):
             del header.entries[entry.name]
             entry = replace(entry, **change)
             header = Header(header.metadata, header.entries | {entry.name: entry})
-        shutil.rmtree(tmp_path / "views", ignore_errors=True)
         with (
             mock.patch.object(view, "read_header", return_value=header),
             mock.patch.object(tensors, "read_header", return_value=header),
             loads_or_is_refused(refusals, name, entry.name, change),
         ):
-            read_profile(folder := view.view_of(file, tmp_path / "views"))
-            load_model(folder)
+            load_through_a_new_view(file, tmp_path / "views")
     assert refusals
 
 
