@@ -6,21 +6,9 @@ import pytest
 
 from support.checkpoints import copy_checkpoint, folder_of, reference_of, rewrite_tensors
 from support.conversions import assert_same_tensors, converted, with_head
-from support.drafters import drafter_folder, drafter_reference, watch_drafts
-from support.engines import OPERATIONS, engine_for
+from support.drafters import drafter_folder, drafter_reference, first_drafts
 from treadle.models.checkpoint.weights import read_tensors
 from treadle.models.drafters.kinds import ships_head
-from treadle.scheduler.jobs import Submit
-
-
-def first_drafts(target, draft, prompt):
-    with pytest.MonkeyPatch.context() as patch:
-        seen = watch_drafts(patch)
-        engine = engine_for(target, "numpy" if "numpy" in OPERATIONS else "plain", draft=draft)
-        engine.scheduler.add(Submit(id=0, prompt=prompt, max_tokens=5))
-        while not seen:
-            engine.advance()
-    return np.array(mx.concatenate(seen))
 
 
 def test_a_converted_head_drafts_as_in_transformers(tmp_path):

@@ -14,24 +14,19 @@ from support.checkpoints import (
     reference_of,
     rewrite_tensors,
 )
-from support.drafters import DRAFTERS, drafter_folder, drafter_reference, steer_drafts, watch_drafts
+from support.drafters import (
+    DRAFTERS,
+    FAST,
+    drafter_folder,
+    drafter_reference,
+    first_drafts,
+    steer_drafts,
+)
 from support.engines import OPERATIONS, engine_for, model_for, run, tokens_of
 from treadle.models.checkpoint.folder import CheckpointError, read_json
 from treadle.models.drafters.lookup import Lookup
 from treadle.models.plan import Sampling
 from treadle.scheduler.jobs import Submit
-
-FAST = "numpy" if "numpy" in OPERATIONS else "plain"
-
-
-def first_round(monkeypatch, target, draft, operations=FAST, prompt=None):
-    seen = watch_drafts(monkeypatch)
-    engine = engine_for(target, operations, draft=draft, chunk=100)
-    engine.scheduler.add(Submit(id=0, prompt=prompt, max_tokens=5))
-    while not seen:
-        engine.advance()
-    monkeypatch.undo()
-    return np.array(mx.concatenate(seen).astype(mx.float32))
 
 
 def assert_as_transformers(got, name):
@@ -42,19 +37,21 @@ def assert_as_transformers(got, name):
     np.testing.assert_allclose(got, expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("name", DRAFTERS)
-@pytest.mark.parametrize("operations", OPERATIONS)
-def test_each_step_of_a_round_has_transformers_logits(monkeypatch, name, operations):
-    if operations == "fused" and name not in ("mtp", "assistant"):
-        pytest.skip("the other two use the same kernels")
+@pytest.mark.parametrize(
+    ("name", "operations"),
+    # The other two drafters use the same kernels.
+    [(name, each) for name in DRAFTERS for each in OPERATIONS if each != "fused"]
+    + [("mtp", "fused"), ("assistant", "fused")],
+)
+def test_each_step_of_a_round_has_transformers_logits(name, operations):
     target = drafter_reference(name)["target"]
     prompt = reference_of(target)["prompt"]
-    got = first_round(monkeypatch, folder_of(target), drafter_folder(name), operations, prompt)
+    got = first_drafts(folder_of(target), drafter_folder(name), prompt, operations)
     assert_as_transformers(got, name)
 
 
 @pytest.mark.parametrize("spelling", ["shipped", "converted", "converted alone"])
-def test_a_head_is_read_in_every_spelling(monkeypatch, tmp_path, spelling):
+def test_a_head_is_read_in_every_spelling(tmp_path, spelling):
     head = mx.load(str(drafter_folder("mtp") / "model.safetensors"))
     target = draft = copy_checkpoint("qwen3_5", tmp_path / "target")
 
@@ -73,11 +70,11 @@ def test_a_head_is_read_in_every_spelling(monkeypatch, tmp_path, spelling):
             target, lambda trunk: (dict if spelling == "shipped" else converted)(trunk | head)
         )
     prompt = reference_of("qwen3_5")["prompt"]
-    assert_as_transformers(first_round(monkeypatch, target, draft, prompt=prompt), "mtp")
+    assert_as_transformers(first_drafts(target, draft, prompt), "mtp")
 
 
 @pytest.mark.parametrize("name", ["assistant-centroids", "mtp-experts"])
-def test_a_quantized_drafter_equals_its_expanded_twin(monkeypatch, tmp_path, name):
+def test_a_quantized_drafter_equals_its_expanded_twin(tmp_path, name):
     packed, expanded = {}, {}
     for key, tensor in mx.load(str(drafter_folder(name) / "model.safetensors")).items():
         packed[key] = expanded[key] = tensor
@@ -91,7 +88,7 @@ def test_a_quantized_drafter_equals_its_expanded_twin(monkeypatch, tmp_path, nam
         draft = shutil.copytree(drafter_folder(name), tmp_path / label)
         mx.save_safetensors(str(draft / "model.safetensors"), tensors)
         target = folder_of(drafter_reference(name)["target"])
-        return first_round(monkeypatch, target, draft, "plain", [5, 6, 7])
+        return first_drafts(target, draft, [5, 6, 7], "plain")
 
     np.testing.assert_allclose(logits("packed", packed), logits("expanded", expanded), atol=2e-4)
 

@@ -4,14 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from support.checkpoints import FIXTURES, folder_of, reference_of
-from support.drafters import drafter_folder, steer_drafts
-from support.engines import OPERATIONS, engine_for, run, tokens_of
+from support.drafters import FAST, drafter_folder, steer_drafts
+from support.engines import engine_for, run, tokens_of
 from treadle.models.drafters.lookup import Lookup
 from treadle.models.grammar import Grammars
 from treadle.models.plan import Sampling
 from treadle.scheduler.jobs import Submit
 
-FAST = "numpy" if "numpy" in OPERATIONS else "plain"
 GRAMMARS = Grammars(FIXTURES / "tokenizer")
 # Of 3 drafts, this has rounds keep 0, 1, 2 and 3, and start at ever other places in a page.
 RUNS = [at for run in (0, 1, 2, 3) for at in [True] * run + [False]]

@@ -7,14 +7,13 @@ import pytest
 
 from support.checkpoints import copy_checkpoint, folder_of, rewrite_tensors
 from support.daemons import serving
-from support.drafters import steer_drafts
-from support.engines import OPERATIONS, engine_for, run, tokens_of
+from support.drafters import FAST, steer_drafts
+from support.engines import engine_for, run, tokens_of
 from support.simulation import LAYOUTS, simulated_engine, true_reply
 from treadle.cache.pools import Pools
 from treadle.models.plan import Sampling
 from treadle.scheduler.jobs import Submit
 
-FAST = "numpy" if "numpy" in OPERATIONS else "plain"
 POISON = 1
 METAL_SAYS = "[metal::malloc] Resource limit (499000) exceeded."
 

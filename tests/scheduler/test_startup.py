@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from support.checkpoints import FIXTURES, folder_of
-from support.drafters import drafter_folder
-from support.engines import DEVICE, OPERATIONS, engine_for, run, tokens_of
+from support.drafters import FAST, drafter_folder
+from support.engines import DEVICE, engine_for, run, tokens_of
 from treadle.models import device, sampling
 from treadle.models.grammar import Grammars
 from treadle.models.kernel_check import KernelMismatchError
@@ -15,8 +15,6 @@ from treadle.scheduler import startup
 from treadle.scheduler.jobs import Submit
 from treadle.scheduler.messages import Load
 from treadle.scheduler.warm_up import warm_up
-
-FAST = "numpy" if "numpy" in OPERATIONS else "plain"
 
 
 @pytest.mark.parametrize("draft", ["ngram", folder_of("llama")], ids=["ngram", "model"])

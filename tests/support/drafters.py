@@ -3,10 +3,15 @@
 import json
 
 import mlx.core as mx
+import numpy as np
+import pytest
 
 from support.checkpoints import FIXTURES, folder_of
+from support.engines import OPERATIONS, engine_for
 from treadle.models import runner
+from treadle.scheduler.jobs import Submit
 
+FAST = "numpy" if "numpy" in OPERATIONS else "plain"
 DRAFTERS = sorted(folder.name for folder in (FIXTURES / "drafters").iterdir())
 
 
@@ -30,6 +35,17 @@ def watch_drafts(monkeypatch, change=lambda drafts, rows: drafts):
 
     monkeypatch.setattr(runner, "pick_draft", picked)
     return seen
+
+
+def first_drafts(target, draft, prompt, operations=FAST):
+    """The logits of each step of the first round."""
+    with pytest.MonkeyPatch.context() as patch:
+        seen = watch_drafts(patch)
+        engine = engine_for(target, operations, draft=draft, chunk=100)
+        engine.scheduler.add(Submit(id=0, prompt=prompt, max_tokens=5))
+        while not seen:
+            engine.advance()
+    return np.array(mx.concatenate(seen).astype(mx.float32))
 
 
 def steer_drafts(monkeypatch, texts, is_right):
