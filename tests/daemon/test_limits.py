@@ -3,7 +3,6 @@
 import json
 import select
 import socket
-import time
 from contextlib import ExitStack, suppress
 
 import anthropic
@@ -186,17 +185,18 @@ def test_large_bodies_share_a_limit(confined):
 def test_silent_and_slow_clients_cannot_use_up_the_descriptors(confined):
     head = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
     with ExitStack() as stack:
-        for number in range(60):
-            for start in b"", head[:20], head:
-                (last := stack.enter_context(connect(confined))).sendall(start)
-                if (number, start) == (0, b""):
-                    first = last
-        steady, body = stack.enter_context(connect(confined)), b'"prompt": "a"}'.ljust(999_996)
-        steady.sendall(head.replace(b": 9", b": 999999") + body)
+
+        def connect_and_send(start):
+            (connection := stack.enter_context(connect(confined))).sendall(start)
+            return connection
+
+        first, *_ = map(connect_and_send, [b"", head[:20], head] * 60)
+        body = b'"prompt": "a"}'.ljust(999_996)
+        steady = connect_and_send(head.replace(b": 9", b": 999999") + body)
+        last = connect_and_send(head)  # Its first allowance runs out after the steady one's.
         assert confined.chat(max_tokens=1).choices
         assert first.recv(1) == b""
         assert last.recv(100).startswith(b"HTTP/1.1 408")
-        time.sleep(0.5)  # By now the steady one's first allowance has run out too.
         steady.sendall(b"  ")
         assert steady.recv(100).startswith(b"HTTP/1.1 200")
     assert "cannot accept" not in confined.output

@@ -84,17 +84,19 @@ def test_several_prompts_with_several_choices(daemon):
     assert both.usage.prompt_tokens == one.usage.prompt_tokens + two.usage.prompt_tokens
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_streamed_text_is_the_tokenizers_own_decoding(daemon, library_tokenizer, seed):
-    options = {"seed": seed, "temperature": 2, "max_tokens": 200, "extra_body": IDS}
+def test_streamed_text_is_the_tokenizers_own_decoding(daemon, library_tokenizer):
+    options = {"seed": 0, "n": 5, "temperature": 2, "max_tokens": 200, "extra_body": IDS}
     *chunks, last = daemon.chat(stream=True, stream_options={"include_usage": True}, **options)
-    (whole,) = daemon.chat(**options).choices
-    assert chunks[0].choices[0].delta.role == "assistant"
-    assert [t for chunk in chunks[1:] for t in chunk.choices[0].token_ids] == whole.token_ids
-    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-    assert text == whole.message.content == library_tokenizer.decode(whole.token_ids)
-    assert [c.choices[0].finish_reason for c in chunks] == [None] * (len(chunks) - 1) + ["length"]
-    assert (last.choices, last.usage.completion_tokens) == ([], 200)
+    choices = daemon.chat(**options).choices
+    assert len({tuple(whole.token_ids) for whole in choices}) == 5
+    for whole in choices:
+        own = [each for chunk in chunks for each in chunk.choices if each.index == whole.index]
+        assert own[0].delta.role == "assistant"
+        assert [token for each in own[1:] for token in each.token_ids] == whole.token_ids
+        text = "".join(each.delta.content or "" for each in own)
+        assert text == whole.message.content == library_tokenizer.decode(whole.token_ids)
+        assert [each.finish_reason for each in own] == [None] * (len(own) - 1) + ["length"]
+    assert (last.choices, last.usage.completion_tokens) == ([], 5 * 200)
 
 
 def test_a_stop_string_across_tokens_ends_the_reply_before_it(daemon):

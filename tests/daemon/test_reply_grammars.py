@@ -48,6 +48,10 @@ SCHEMA = {
 }
 STRICT = Tool({"name": "save", "parameters": SCHEMA}, strict=True)
 BARE = Tool({"name": "save_all", "parameters": {"properties": {}}}, strict=True)
+VALIDATORS = {
+    name: jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+    for name, schema in {"save": SCHEMA, "save_all": {"maxProperties": 0}}.items()
+}
 
 
 @cache
@@ -80,9 +84,7 @@ def walk(demands, markers, seed, wishes=""):
 
 def assert_conforms(parts):
     for name, arguments in parts:
-        schema = SCHEMA if name == "save" else {"maxProperties": 0}
-        assert name in ("save", "save_all")
-        jsonschema.validate(arguments, schema, format_checker=jsonschema.FormatChecker())
+        VALIDATORS[name].validate(arguments)
 
 
 @every_format
@@ -142,7 +144,7 @@ def test_a_schema_starts_after_the_reasoning(name, markers, opened):
     wishes = f"{thinking.opener}Free text.{thinking.closer}".removeprefix(opener)
     reasoning, (_, text) = walk(demands, markers, 1, wishes)
     assert reasoning == ("reasoning", "Free text.")
-    jsonschema.validate(json.loads(text), SCHEMA)
+    VALIDATORS["save"].validate(json.loads(text))
 
 
 @pytest.mark.parametrize("name", ["qwen", "gemma4", "harmony"])

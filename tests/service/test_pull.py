@@ -24,8 +24,8 @@ def hub(tmp_path):
         yield hub
 
 
-def test_a_broken_download_resumes_and_is_verified(hub, env, home):
-    env |= hub.env
+def test_a_broken_download_resumes_and_is_verified(hub, env, home, faults):
+    env |= hub.env | faults | {"HASTY_DOWNLOADS": "1"}
     hub.breaks_at = 50_000
     assert "resumes" in treadle(env, "models", "pull", "acme/whole", status=1).stderr
     assert json.loads(treadle(env, "models", "list", "--json").stdout) == {"models": []}

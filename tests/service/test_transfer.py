@@ -114,7 +114,8 @@ def test_a_large_file_comes_in_ranges(hub, monkeypatch, ignores_ranges):
     monkeypatch.setattr(transfer, "_RANGE_BYTES", 30_000)
     hub.ignores_ranges = ignores_ranges
     assert_whole()
-    assert [start for _, start in hub.downloads[-3:]] == [0, 30_000, 60_000] or ignores_ranges
+    starts = [start for _, start in hub.downloads[-3:]]
+    assert starts == ([0, 0, 0] if ignores_ranges else [0, 30_000, 60_000])
 
 
 @pytest.mark.filterwarnings("ignore:Not enough free disk space")

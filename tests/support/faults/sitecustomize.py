@@ -1,9 +1,14 @@
-"""Faults for a real worker, which finds this file on PYTHONPATH. Files in its home switch them."""
+"""Faults for real processes, which find this file on PYTHONPATH. The home's files switch most."""
 
 import os
 import sys
 import time
 from pathlib import Path
+
+if os.environ.get("HASTY_DOWNLOADS"):
+    from treadle.daemon.serving import transfer
+
+    transfer._PAUSES = (0,) * len(transfer._PAUSES)
 
 if "treadle.scheduler.worker" in sys.orig_argv:
     from treadle.scheduler.drafting import Drafting
