@@ -54,13 +54,13 @@ def test_a_missing_model_gets_one_line(tmp_path):
     assert "not downloaded" in refusal("nobody/nothing")
 
 
-def test_a_bad_cache_size_gets_one_line(checkpoint):
-    assert "'lots' is not a size" in refusal(checkpoint, "--kv-cache", "lots")
-    assert "raise --kv-cache" in refusal(checkpoint, "--kv-cache", "1KiB")
+def test_a_bad_cache_size_gets_one_line(tiny):
+    assert "'lots' is not a size" in refusal(tiny, "--kv-cache", "lots")
+    assert "raise --kv-cache" in refusal(tiny, "--kv-cache", "1KiB")
 
 
-def test_a_second_daemon_takes_neither_port_nor_socket(daemon, checkpoint):
-    same_port = (checkpoint, "--port", httpx.URL(daemon.url).port)
+def test_a_second_daemon_takes_neither_port_nor_socket(daemon, tiny):
+    same_port = (tiny, "--port", httpx.URL(daemon.url).port)
     assert "port is in use" in refusal(*same_port)
     assert "another treadle is running" in refusal(*same_port, home=daemon.home)
     assert daemon.status()["id"] == daemon.model
@@ -74,8 +74,8 @@ def test_the_printed_curl_line_works(tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
-def test_no_worker_outlives_the_daemon(checkpoint, stop):
-    with serving(checkpoint, "--kv-cache", "64MiB") as daemon:
+def test_no_worker_outlives_the_daemon(tiny, stop):
+    with serving(tiny, "--kv-cache", "64MiB") as daemon:
         worker = daemon.status()["worker_pid"]
         stream = daemon.chat(stream=True, max_tokens=29_000, extra_body={"ignore_eos": True})
         daemon.process.send_signal(stop)

@@ -1,21 +1,6 @@
-from pathlib import Path
-
 import pytest
 
-import support
-from support.checkpoints import copy_checkpoint
 from support.daemons import INSTALLED, environment, serving, short_home
-
-
-@pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("service") / "tiny"
-    return copy_checkpoint("llama", folder, max_position_embeddings=30_000)
-
-
-@pytest.fixture(scope="session")
-def faults():
-    return {"PYTHONPATH": str(Path(support.__file__).with_name("faults"))}
 
 
 @pytest.fixture(scope="session")

@@ -6,8 +6,6 @@ import anthropic
 import openai
 import pytest
 
-pytestmark = pytest.mark.xdist_group("service")
-
 
 def test_a_key_is_needed_everywhere_but_health(treadled):
     treadled.configure('api_key = "sesame"')

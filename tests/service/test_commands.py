@@ -17,7 +17,6 @@ from support.daemons import INSTALLED, eventually, logged, treadle
 from treadle.daemon.control import model_routes, routes
 from treadle.daemon.web.listeners import listen_on_path
 
-pytestmark = pytest.mark.xdist_group("service")
 ENDLESS = {"max_tokens": 29_000, "stream": True, "extra_body": {"ignore_eos": True}}
 
 

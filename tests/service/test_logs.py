@@ -10,8 +10,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.daemons import INSTALLED, eventually, logged, treadle
 from treadle.daemon.log_reader import Filter, LogReader
 
-pytestmark = pytest.mark.xdist_group("service")
-
 
 def summary(daemon, prompt, **fields):
     body = {"prompt": prompt, "max_tokens": 5, "ignore_eos": True} | fields

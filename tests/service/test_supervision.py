@@ -10,7 +10,6 @@ import pytest
 
 from support.daemons import INSTALLED, eventually, is_gone, logged, serving
 
-pytestmark = pytest.mark.xdist_group("service")
 LENGTH = 80
 # About 1 MB, which is far more than a UNIX socket holds. TCP would take megabytes to fill.
 FLOOD = {"prompt": [5], "max_tokens": 70, "n": 16, "logprobs": 20, "ignore_eos": True}

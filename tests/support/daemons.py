@@ -4,11 +4,13 @@ import json
 import os
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -18,6 +20,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 COMMAND = [sys.executable, "-m", "treadle.daemon"]
 INSTALLED = str(Path(sys.executable).with_name("treadle"))
+# Or each client would read every certificate authority, which takes longer than most requests.
+PLAIN_HTTP = {"verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), "trust_env": False}
 
 
 def eventually(condition, seconds=120):
@@ -78,10 +82,13 @@ class Daemon:
         self.process, self.home, self.model, self.env = process, home, model, env
         self.url = eventually(self._announced_url)
         self.port = httpx.URL(self.url).port
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-        transport = httpx.HTTPTransport(uds=str(home / "control.sock"))
+        self.http = httpx.Client(base_url=self.url, timeout=120, **PLAIN_HTTP)
+        transport = httpx.HTTPTransport(uds=str(home / "control.sock"), **PLAIN_HTTP)
         self.control = httpx.Client(base_url="http://treadle", transport=transport, timeout=120)
+
+    @cached_property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     @property
     def output(self):
