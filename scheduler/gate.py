@@ -110,7 +110,7 @@ class DiskGate(Gate):
             arrival = _Arrival(request, restore, self._restorer.start(restore))
             self._arrivals[request.id] = self._held[request.id] = arrival
         else:
-            self._scheduler.add(request)
+            self._scheduler.add(request, chain)
 
     def cancel(self, sequence_id: int) -> None:
         super().cancel(sequence_id)
@@ -120,8 +120,6 @@ class DiskGate(Gate):
         for output in outputs:
             if not (trail := self._trails.get(output.id)):
                 continue
-            if output.token is not None:
-                trail.chain.tokens.append(output.token)
             if output.id in self._arrivals and (arrival := self._close_restore(output.id)):
                 output.queued_seconds += arrival.waited_seconds
             if output.finish:
@@ -202,7 +200,7 @@ class DiskGate(Gate):
             if is_restoring:
                 self._store.log("warning", "disk cache is slow", seconds=_LONGEST_WAIT_SECONDS)
             arrival.waited_seconds = waited
-            self._scheduler.add(self._held.pop(number).request)
+            self._scheduler.add(self._held.pop(number).request, arrival.restore.chain)
 
     def _close_restore(self, sequence_id: int) -> _Arrival | None:
         if arrival := self._arrivals.pop(sequence_id, None):
