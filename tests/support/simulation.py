@@ -5,7 +5,6 @@ the page table. So stale, shared, moved or missing pages show up, for every kind
 """
 
 from array import array
-from itertools import pairwise
 
 from treadle.cache.index import PrefixCache
 from treadle.cache.layout import Alias, FixedState, Layout, PagedRows
@@ -117,10 +116,13 @@ class SimulatedDevice:
             assert covers == start, "fixed state is from another position"
         elif start:
             first = min(group.first_visible(start), start - 1)
-            rows = [page(at)[at % group.page_tokens] for at in range(first, start)]
-            for (_, earlier), (parent, _) in pairwise(rows):
-                assert earlier == parent, "rows are from different sequences"
-            state = rows[-1][1]
+            size, rows = group.page_tokens, []
+            for edge in range(first - first % size, start, size):
+                places = range(max(first - edge, 0), min(start - edge, size))
+                rows += map(page(edge).__getitem__, places)
+            parents, states = zip(*rows, strict=True)
+            assert parents[1:] == states[:-1], "rows are from different sequences"
+            state = states[-1]
         for row, position in enumerate(range(start, piece.end)):
             if row and piece.drafts and self.is_right and number == 0:
                 tokens[row] = (state + (not self.is_right(position))) % self.vocabulary
