@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from support.checkpoints import copy_checkpoint
 from support.gguf_files import file_of, rewrite
 from support.hub import mock_hub
-from treadle.daemon.serving import download, transfer
+from treadle.daemon.serving import download, removal, transfer
 from treadle.daemon.serving import hub as models
 from treadle.models.checkpoint.folder import CheckpointError, weight_files
 
@@ -138,7 +138,7 @@ def test_one_repository_serves_both_formats_at_different_revisions(hub):
     hub.revision = "later"
     list(download.pull(NAME))
     assert models.cached_models() == ["acme/tiny", NAME]
-    assert models.remove(NAME) == file_of("llama").stat().st_size
+    assert removal.remove(NAME) == file_of("llama").stat().st_size
     assert (models.cached_models(), models.find("acme/tiny")) == (["acme/tiny"], folder)
 
 
@@ -152,7 +152,7 @@ def test_removing_one_type_frees_what_the_library_stored_for_all_repositories(hu
     )
     assert store.shared_blob_path(**shared).exists()
     assert_whole()
-    models.remove(NAME)
+    removal.remove(NAME)
     assert not store.shared_blob_path(**shared).exists()
 
 
