@@ -45,7 +45,6 @@ def attention_chain(
     *,
     rows: int = 1,
     kv_bits: int = 16,
-    shares_keys: bool = False,
 ) -> tuple[Callable[[], mx.array], int]:
     """A function that attends CALLS times, and the bytes of keys and values that each call reads.
 
@@ -72,7 +71,7 @@ def attention_chain(
         pools.arrays[state] = coded if group.coding else mx.random.normal(shape, mx.bfloat16)
         mx.eval(pools.arrays[state])
     first = mx.random.normal((sequences * rows, queries * size), mx.bfloat16)
-    tables = build_tables(pieces, layout, sequences * rows, shares_keys=shares_keys)
+    tables = build_tables(pieces, layout, sequences * rows)
     common = {"queries": queries, "kv": kv, "size": size, "scale": size**-0.5}
     layers = [Heads(state=n % count, rope=None, projections=0, **common) for n in range(CALLS)]
 

@@ -37,10 +37,8 @@ def main() -> None:
     kernels = Kernels(dialect)
     for sequences, rows, kv_bits in product(options.sequences, options.rows, (16, 8)):
         line = {"sequences": sequences, "rows": rows, "kv_bits": kv_bits}
-        for name, shares_keys in (("microseconds", False), ("sharing_keys", True)):
-            case = {"rows": rows, "kv_bits": kv_bits, "shares_keys": shares_keys}
-            line[name] = round(microseconds(kernels, sequences, options.context, **case))
-        print(json.dumps(line), flush=True)
+        taken = microseconds(kernels, sequences, options.context, rows=rows, kv_bits=kv_bits)
+        print(json.dumps(line | {"microseconds": round(taken)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """Typed forms of the few MLX calls whose own stubs leave their arguments unknown."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 _mx: Any = mx
 
@@ -19,6 +21,13 @@ def start_evaluating(*trees: object) -> None:
 
 def from_numpy(values: NDArray[Any]) -> mx.array:
     return _mx.array(np.ascontiguousarray(values))
+
+
+def from_numpy_together(rows: Sequence[ArrayLike]) -> list[mx.array]:
+    """Flat int32 arrays that share one buffer, since a GPU pays for each buffer that it is sent."""
+    edges = list(accumulate(map(np.size, rows[:-1])))
+    whole = from_numpy(np.concatenate(rows, axis=None, dtype=np.int32, casting="unsafe"))
+    return _mx.split(whole, edges) if edges else [whole]
 
 
 def numpy_view(array: mx.array) -> NDArray[Any]:

@@ -40,14 +40,14 @@ class Pools:
             mx.clear_cache()
 
     def copy_out(self, group: int, pages: Sequence[int]) -> NDArray[np.uint8]:
-        """A row of bytes for each page, in memory that is not MLX's, for any thread to use."""
+        """A row of bytes for each page, in memory of its own, for any thread to use."""
         mx.synchronize()
         pools = self._pools_of(group)
         if self.is_on_cpu:
             copy = np.stack([_bytes_of(pool)[list(pages)] for pool in pools], axis=1)
         else:
             numbers = mx.array(list(pages))
-            copy = _bytes_of(mx.stack([pool[numbers] for pool in pools], axis=1)).copy()
+            copy = _bytes_of(mx.stack([pool[numbers] for pool in pools], axis=1))
         return copy.reshape(len(pages), -1)
 
     def copy_in(self, group: int, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
@@ -61,9 +61,11 @@ class Pools:
             for member, pool in enumerate(pools):
                 _bytes_of(pool)[list(pages)] = parts[:, member]
             return
-        numbers, typed = mx.array(list(pages)), mx.view(from_numpy(parts), pools[0].dtype)
-        for member, pool in enumerate(pools):
-            pool[numbers] = mx.reshape(typed[:, member], (len(pages), *pool.shape[1:]))
+        # One pass over the host's memory, which a GPU with its own is slow to fetch in pieces.
+        typed = mx.contiguous(mx.view(from_numpy(parts), pools[0].dtype).swapaxes(0, 1))
+        numbers = mx.array(list(pages))
+        for pool, own in zip(pools, mx.split(typed, len(pools)), strict=True):
+            pool[numbers] = mx.reshape(own, (len(pages), *pool.shape[1:]))
         evaluate(pools)
 
     def _pools_of(self, group: int) -> list[mx.array]:

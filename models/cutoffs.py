@@ -16,6 +16,13 @@ _HALF_BITS = 16
 _WORTH_A_HISTOGRAM = 4096  # Tokens. Fewer are sorted sooner.
 
 
+def tempered(logits: mx.array, temperatures: Sequence[float]) -> mx.array:
+    """In float32, and shifted so that each row's best is 0."""
+    logits = logits.astype(mx.float32)
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted / mx.array(list(temperatures), mx.float32)[:, None]
+
+
 def keep_top_k(logits: mx.array, top_k: Sequence[int], top_p: Sequence[float]) -> mx.array:
     """Top-k, then top-p among those."""
     counts = [min(count, logits.shape[1]) for count in top_k]

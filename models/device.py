@@ -22,7 +22,7 @@ _MLX_SETTINGS = {
     "MLX_ENABLE_TF32": "0",  # A float32 checkpoint runs in float32.
     # Real traffic has many shapes; by default MLX raises when its caches of them turn over.
     "MLX_ENABLE_CACHE_THRASHING_CHECK": "0",
-    "MLX_CUDA_GRAPH_CACHE_SIZE": "2000",
+    "MLX_USE_CUDA_GRAPHS": "0",  # MLX builds each anew, which takes longer than plain launches.
     "MLX_CUDA_SDPA_CACHE_SIZE": "1000",
 }
 # Of the memory that the weights leave. The rest is for activations and for other programs.
@@ -74,7 +74,6 @@ def choose_forward(
     device: Device,
     *,
     kv_bits: int = 16,
-    shares_keys: bool = False,
     use_kernels: bool = True,
 ) -> Choice:
     pools = Pools(Layout(model.states, kv_bits))
@@ -84,7 +83,7 @@ def choose_forward(
         return Choice(PlainForward(model, pools), "plain")
     kernels = Kernels(device.dialect)
     try:
-        check_kernels(model, kernels, kv_bits=kv_bits, shares_keys=shares_keys)
+        check_kernels(model, kernels, kv_bits=kv_bits)
     except Exception as error:  # Whatever went wrong, the plain operations are still right.
         reason = f"the kernels failed their check: {error}"
         return Choice(PlainForward(model, pools), "plain", reason)

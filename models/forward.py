@@ -10,9 +10,9 @@ from ..cache.pages import Resize
 from ..cache.pools import Pools
 from .kernels.library import Kernels
 from .model import Model
-from .ops.fused import FusedOps, FusedProducts
-from .ops.interface import Ops
-from .ops.plain import PlainOps, PlainProducts
+from .ops.fused import FusedOps, FusedRowOps
+from .ops.interface import Ops, RowOps
+from .ops.plain import PlainOps, PlainRowOps
 from .ops.tables import Tables, build_tables, is_long
 from .plan import Piece
 
@@ -24,13 +24,14 @@ class Forward(Protocol):
     overlaps: bool
 
     @property
+    def row_ops(self) -> RowOps: ...
+
+    @property
     def pools(self) -> Pools: ...
 
     def hidden(self, tokens: mx.array, pieces: Sequence[Piece]) -> mx.array:
         """A hidden state for each token. Evaluating any of them completes the pool writes."""
         ...
-
-    def logits(self, hidden: mx.array) -> mx.array: ...
 
     def decode_rows(self, tokens: int) -> int:
         """How many rows `decode` and `run` take for this many tokens, padding included."""
@@ -50,6 +51,7 @@ class Forward(Protocol):
 class PlainForward:
     # A scatter into a pool that a running step still reads would copy the whole pool.
     overlaps = False
+    row_ops = PlainRowOps()
 
     def __init__(self, model: Model, pools: Pools, ops: type[PlainOps] = PlainOps) -> None:
         self._model, self._pools, self._ops = model, pools, ops
@@ -62,14 +64,11 @@ class PlainForward:
         mx.synchronize()  # The last step's tasks let go of the pools only after they signal.
         return self._model.hidden(tokens, self._ops(pieces, self._pools))
 
-    def logits(self, hidden: mx.array) -> mx.array:
-        return self._model.logits(hidden, PlainProducts())
-
     def decode_rows(self, tokens: int) -> int:
         return tokens
 
     def decode(self, tokens: mx.array, pieces: Sequence[Piece]) -> mx.array:
-        return self.logits(self.hidden(tokens, pieces))
+        return self._model.logits(self.hidden(tokens, pieces), self.row_ops)
 
     def run(self, work: Callable[..., T], pieces: Sequence[Piece], *inputs: mx.array) -> T:
         mx.synchronize()
@@ -88,6 +87,7 @@ class FusedForward:
         self, model: Model, pools: Pools, kernels: Kernels, *, compiled: bool = True
     ) -> None:
         self._model, self._pools, self._kernels, self._compiled = model, pools, kernels, compiled
+        self.row_ops = FusedRowOps(kernels)
         self._traced: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     @property
@@ -96,13 +96,10 @@ class FusedForward:
 
     def hidden(self, tokens: mx.array, pieces: Sequence[Piece]) -> mx.array:
         layout = self._pools.layout
-        tables = self._tables(pieces, len(tokens))
+        tables = build_tables(pieces, layout, len(tokens))
         long_pieces = [piece for piece in pieces if is_long(piece)]
         ops = FusedOps(self._kernels, layout, self._pools.arrays, tables, long_pieces)
         return self._model.hidden(tokens, ops)
-
-    def logits(self, hidden: mx.array) -> mx.array:
-        return self._model.logits(hidden, FusedProducts(self._kernels))
 
     def decode_rows(self, tokens: int) -> int:
         return tokens if tokens <= 8 else -(-tokens // 8) * 8
@@ -113,15 +110,12 @@ class FusedForward:
     def run(self, work: Callable[..., T], pieces: Sequence[Piece], *inputs: mx.array) -> T:
         if work not in self._traced:
             self._traced[work] = self._trace(work)
-        return self._traced[work](inputs, self._tables(pieces, len(inputs[0])), self._pools.arrays)
+        tables = build_tables(pieces, self._pools.layout, len(inputs[0]))
+        return self._traced[work](inputs, tables, self._pools.arrays)
 
     def resize(self, order: Resize) -> None:
         self._traced.clear()  # Traces for the old shapes would only pile up.
         self._pools.resize(order)
-
-    def _tables(self, pieces: Sequence[Piece], rows: int) -> Tables:
-        has_drafts = any(piece.drafts for piece in pieces)
-        return build_tables(pieces, self._pools.layout, rows, shares_keys=has_drafts)
 
     def _logits(self, tokens: mx.array, ops: Ops) -> mx.array:
         return self._model.logits(self._model.hidden(tokens, ops), ops)

@@ -26,9 +26,9 @@ from .ops import codes
 from .ops.access import Access
 from .ops.addressing import page_table
 from .ops.dense_attention import WIDEST_FUSED_EVERYWHERE
-from .ops.fused import FusedOps
-from .ops.interface import LOWEST, Ops
-from .ops.plain import PlainOps
+from .ops.fused import FusedOps, FusedRowOps
+from .ops.interface import LOWEST, Lot, Ops
+from .ops.plain import PlainOps, PlainRowOps
 from .ops.tables import build_tables, is_long
 from .plan import Piece
 
@@ -37,6 +37,10 @@ from .plan import Piece
 _PROBES = ((0, 1), (16, 1), (127, 1), (4203, 8), (121, 135))
 # Where the long piece above is tiled, this one is gathered.
 _LARGE_PROBE = (510, 520)
+_LOTS = [
+    Lot(*settings, key=3**40 // (1 + number))
+    for number, settings in enumerate([(0, 1, 0), (1, 1, 0), (2, 0.2, 0), (2, 1, 0.3)] * 2)
+]
 _DECODING_PROBES = 3
 _DRAFTING_PROBES = 4
 _PADDING_ROWS = 5
@@ -58,25 +62,22 @@ def check_kernels(
     kernels: Kernels,
     *,
     kv_bits: int = 16,
-    shares_keys: bool = False,
     compiled: bool = True,
 ) -> None:
-    """Raise unless every kernel that the model uses agrees with its plain version.
-
-    With `shares_keys` that includes attention over tables that were built with it.
-    """
+    """Raise unless every kernel that the model uses agrees with its plain version."""
     layout = Layout(model.states, kv_bits)
     probes = (*_PROBES, _LARGE_PROBE) if kernels.dialect.tiles else _PROBES
     pieces, pages = _probe_pieces(layout, model.vocab_size, probes)
     tokens = mx.array([token for piece in pieces for token in piece.tokens])
-    ops = _ComparedOps(pieces, kernels, _noisy_pools(layout, pages), shares_keys=shares_keys)
+    ops = _ComparedOps(pieces, kernels, _noisy_pools(layout, pages))
     hidden = model.hidden(tokens, cast(Ops, ops))
-    evaluate(hidden, model.logits(hidden[: 2 * product.MOST_ROWS], cast(Ops, ops)))
+    evaluate(hidden, model.logits(hidden[: 2 * product.ROWS_TOGETHER], cast(Ops, ops)))
+    _check_draws(kernels, model.vocab_size, hidden.dtype)
     if isinstance(model, Drafter):
         evaluate(model.first_guess(tokens, cast(Ops, ops))[1])
     if compiled:
         # Compiling may reorder work, and MLX cannot see the pool writes.
-        for taken in (_DECODING_PROBES, _DRAFTING_PROBES)[: 1 + shares_keys]:
+        for taken in (_DECODING_PROBES, _DRAFTING_PROBES):
             rows = sum(len(piece.tokens) for piece in pieces[:taken])
             got, expected = (
                 FusedForward(model, _noisy_pools(layout, pages), kernels, compiled=each).decode(
@@ -87,14 +88,19 @@ def check_kernels(
             _compare("the compiled step", got, expected, got.dtype)
 
 
+def _check_draws(kernels: Kernels, width: int, dtype: mx.Dtype) -> None:
+    logits = 3 * mx.random.normal((len(_LOTS), width), key=mx.random.key(0))
+    logits = mx.where(mx.arange(width) % 3 == 0, -mx.inf, logits)  # As under a grammar.
+    for typed in (logits.astype(dtype), logits):
+        got, expected = (ops.draw(typed, _LOTS) for ops in (FusedRowOps(kernels), PlainRowOps()))
+        _compare("draw", got, expected, dtype)
+
+
 class _ComparedOps:
     """Any operation: gives the kernels' result, after comparing the first calls of each kind."""
 
-    def __init__(
-        self, pieces: Sequence[Piece], kernels: Kernels, pools: Pools, *, shares_keys: bool
-    ) -> None:
+    def __init__(self, pieces: Sequence[Piece], kernels: Kernels, pools: Pools) -> None:
         self._pieces, self._kernels, self._ours = pieces, kernels, pools
-        self._shares_keys = shares_keys
         self._fused = self._fused_ops(pieces, pools)
         self._calls = Counter[Hashable]()
 
@@ -116,8 +122,6 @@ class _ComparedOps:
         if name.startswith("project") and self._kernels.dialect.tiles:
             self._check_few_rows(name, arguments, expected)
         if states and self._calls[kind] == 1:
-            if self._shares_keys and name == "attend":
-                self._check_padding(name, arguments, _copy(before, states), shares_keys=True)
             self._check_padding(name, arguments, before)
         return got
 
@@ -125,38 +129,34 @@ class _ComparedOps:
         """Only those go through the kernel for products."""
         x, weights, *rest = arguments
         if name == "project":
-            cases = [(x[:rows], weights, *rest) for rows in (1, product.MOST_ROWS)]
+            cases = [(x[:rows], weights, *rest) for rows in (1, product.ROWS_TOGETHER)]
         else:
             (experts, rows), *rest = rest
             rows = mx.arange(experts.size, dtype=mx.uint32) if rows is None else rows
-            spread = slice(None, None, 1 + experts.size // product.MOST_ROWS)  # They may be sorted.
+            spread = slice(None, None, 1 + experts.size // product.ROWS_TOGETHER)
             few = Pairs(experts.flatten()[spread], rows.flatten()[spread])
             cases, expected = [(x, weights, few, *rest)], expected.flatten(0, -3)[spread]
         for case in cases:
             got = getattr(self._fused, name)(*case)
             _compare(f"{name} of a few rows", got, expected[: len(got)], x.dtype)
 
-    def _check_padding(
-        self, name: str, arguments: Sequence[Any], ours: Pools, *, shares_keys: bool = False
-    ) -> None:
+    def _check_padding(self, name: str, arguments: Sequence[Any], ours: Pools) -> None:
         """The decoding rows alone, as in a large batch: the rows after them must leave no trace."""
 
         def first(rows: int) -> list[Any]:
             return [each[:rows] if isinstance(each, mx.array) else each for each in arguments]
 
-        pieces = self._pieces[: _DRAFTING_PROBES if shares_keys else _DECODING_PROBES]
+        pieces = self._pieces[:_DECODING_PROBES]
         rows, theirs = sum(len(piece.tokens) for piece in pieces), _copy(ours, ours.arrays)
-        fused = self._fused_ops(pieces, ours, _PADDING_ROWS, shares_keys=shares_keys)
+        fused = self._fused_ops(pieces, ours, _PADDING_ROWS)
         got = getattr(fused, name)(*first(rows + _PADDING_ROWS))[:rows]
         evaluate(got)
         expected = getattr(_plain_ops(pieces, theirs, ours), name)(*first(rows))
         _compare_call(f"padded {name}", (got, ours), (expected, theirs), arguments[0].dtype)
 
-    def _fused_ops(
-        self, pieces: Sequence[Piece], pools: Pools, padding: int = 0, *, shares_keys: bool = False
-    ) -> FusedOps:
+    def _fused_ops(self, pieces: Sequence[Piece], pools: Pools, padding: int = 0) -> FusedOps:
         rows = sum(len(piece.tokens) for piece in pieces) + padding
-        tables = build_tables(pieces, pools.layout, rows, shares_keys=shares_keys)
+        tables = build_tables(pieces, pools.layout, rows)
         long_pieces = [piece for piece in pieces if is_long(piece)]
         return FusedOps(self._kernels, pools.layout, pools.arrays, tables, long_pieces)
 

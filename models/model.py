@@ -6,7 +6,7 @@ from typing import Protocol
 import mlx.core as mx
 
 from ..cache.layout import State
-from .ops.interface import Ops, Products
+from .ops.interface import Ops, RowOps
 
 
 class Model(Protocol):
@@ -23,4 +23,4 @@ class Model(Protocol):
         """Final hidden states, [rows, width], of a flat axis of tokens from many sequences."""
         ...
 
-    def logits(self, hidden: mx.array, ops: Products) -> mx.array: ...
+    def logits(self, hidden: mx.array, ops: RowOps) -> mx.array: ...

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import mlx.core as mx
 
-from ..cache.arrays import evaluate, start_evaluating
+from ..cache.arrays import evaluate, from_numpy_together, start_evaluating
 from ..cache.pools import Pools
 from .drafters.base import Drafter
 from .forward import Forward
@@ -23,7 +23,7 @@ from .step import Step
 
 class Runner:
     def __init__(self, model: Model, forward: Forward) -> None:
-        self._model, self._forward = model, forward
+        self._model, self._forward, self._ops = model, forward, forward.row_ops
         self._last_picks = mx.zeros(1, mx.int32)
         self._is_resizing = False
 
@@ -73,7 +73,8 @@ class Runner:
                 if piece.draw
                 for ahead in range(piece.picks)
             ]
-            step.picks = self._last_picks = pick(restrict(logits, masks), rows, step.given)
+            step.picks = pick(restrict(logits, masks), rows, step.given, self._ops)
+            self._last_picks = step.picks
             counts = [p.top_logprobs for p in step.pieces if p.draw and p.top_logprobs is not None]
             if counts:
                 step.pick_scores = Scores(logits, step.picks, max(counts))
@@ -101,13 +102,16 @@ class Runner:
         hidden = self._forward.hidden(tokens, packed)
         if rows := [at for n, p in enumerate(pieces) for at in range(ends[n] - p.picks, ends[n])]:
             drawing = mx.array(rows)
-            step.logits, step.given = self._forward.logits(hidden[drawing]), tokens[drawing]
+            step.logits, step.given = (
+                self._model.logits(hidden[drawing], self._ops),
+                tokens[drawing],
+            )
             step.watch(step.logits, [piece.picks for piece in pieces])
         step.watch(hidden, [len(piece.tokens) for piece in packed], order)
         for number, piece in enumerate(pieces):
             if piece.targets:
                 first = ends[number] - len(piece.tokens)
-                logits = self._forward.logits(hidden[first : first + len(piece.targets)])
+                logits = self._model.logits(hidden[first : first + len(piece.targets)], self._ops)
                 step.watch(logits, [len(piece.targets)], [number])
                 targets = mx.array(piece.targets)
                 step.target_scores[number] = Scores(logits, targets, piece.top_logprobs or 0)
@@ -127,7 +131,10 @@ class Runner:
                     sources[row + 1 + ahead] = first_draft + ahead * len(drafts[0])
                 first_draft += 1
             row += len(piece.tokens)
-        return mx.concatenate([mx.array(known), self._last_picks, *drafts])[mx.array(sources)]
+        if not drafts and sources == [*range(rows, rows + len(self._last_picks))]:
+            return self._last_picks
+        given, places = from_numpy_together([known, sources])
+        return mx.concatenate([given, self._last_picks, *drafts])[places]
 
     def _draft(self, pieces: Sequence[Piece]) -> list[mx.array]:
         """For each depth, a draft for each piece and then padding. Nothing, without a drafter."""
@@ -148,5 +155,6 @@ class Runner:
             else:
                 logits, carried = forward.run(drafter.next_guess, own, drafts[-1], carried)
             rows = [Row(piece.draw, piece.start + 1 + ahead) for piece in pieces if piece.draw]
-            drafts.append(pick_draft(logits, rows + rows[-1:] * (len(tokens) - len(rows))))
+            rows += rows[-1:] * (len(tokens) - len(rows))
+            drafts.append(pick_draft(logits, rows, self._ops))
         return drafts

@@ -5,28 +5,36 @@ exact draw from their softmax, and it depends on nothing but the request.
 The order is a grammar's mask, bias, penalties, temperature, top-k, top-p, min-p.
 """
 
-import math
 from collections.abc import Callable, Sequence
+from hashlib import blake2b
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
-from ..cache.arrays import from_numpy, numpy_view, scatter_add
-from .cutoffs import keep_top_k, keep_top_p
+from ..cache.arrays import from_numpy, from_numpy_together, numpy_view, scatter_add
+from .cutoffs import keep_top_k, tempered
+from .ops.interface import Lot, RowOps
 from .plan import Draw, Masks, Sampling, Score
 
 # Dividing by less could overflow, and would not change the pick.
 _COLDEST = 1e-5
-_ODD_MULTIPLIER = 0x9E3779B97F4A7C15
+_BEST = Lot(temperature=0, top_p=1, min_p=0, key=0)
+_TRACE = 1e-12  # No prompt is long enough for these to add up to 1.
 
 
 class Row(NamedTuple):
     draw: Draw
     position: int  # Of the token to be picked.
-    ahead: int = (
-        0  # How many drafts it follows. Their rows, and the known token's, come just before.
-    )
+    # How many drafts it follows. Their rows, and the known token's, come just before.
+    ahead: int = 0
+
+
+def _one_kernel(work: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    """Compiles `work` for a GPU. On a CPU that would need a C++ compiler, and save nothing."""
+    compiled = mx.compile(work)
+    return lambda *arrays: (compiled if mx.default_device().type == mx.gpu else work)(*arrays)
 
 
 def restrict(logits: mx.array, masks: Masks) -> mx.array:
@@ -37,11 +45,10 @@ def restrict(logits: mx.array, masks: Masks) -> mx.array:
     free = b"\xff" * size
     packed = b"".join(masks.get(row, free)[:size].ljust(size, b"\0") for row in range(len(logits)))
     table = from_numpy(np.frombuffer(packed, np.uint8).reshape(-1, size, 1))
-    # Compiled, it is one kernel. On a CPU that would need a C++ compiler, and save nothing.
-    is_on_gpu = mx.default_device().type == mx.gpu
-    return (_compiled_mask if is_on_gpu else _mask)(logits, table)
+    return _mask(logits, table)
 
 
+@_one_kernel
 def _mask(logits: mx.array, table: mx.array) -> mx.array:
     width = logits.shape[1]
     if width % 8:
@@ -50,29 +57,21 @@ def _mask(logits: mx.array, table: mx.array) -> mx.array:
     return mx.where(bits, mx.unflatten(logits, 1, (-1, 8)), -mx.inf).flatten(1)[:, :width]
 
 
-_compiled_mask = mx.compile(_mask)
-
-
-def pick(logits: mx.array, rows: Sequence[Row], last_tokens: mx.array) -> mx.array:
+def pick(logits: mx.array, rows: Sequence[Row], last_tokens: mx.array, ops: RowOps) -> mx.array:
     """One int32 token a row. `last_tokens` are the rows' inputs, which the host may not know."""
-
-    def penalise(logits: mx.array, penalised: list[Row]) -> mx.array:
-        own = [number for number, row in enumerate(rows) if row.draw.sampling.has_penalty]
-        return _penalise(logits, penalised, last_tokens, own)
-
-    logits = _apply(_add_bias, lambda sampling: sampling.logit_bias, logits, rows)
-    logits = _apply(penalise, lambda sampling: sampling.has_penalty, logits, rows)
-    logits = _apply(_apply_temperature, _is_random, logits, rows)
-    logits = _apply(_keep_top_k, _has_top_k, logits, rows)
-    logits = _apply(_keep_top_p, _has_top_p_alone, logits, rows)
-    return mx.argmax(_apply(_add_noise, _is_random, logits, rows), axis=-1).astype(mx.int32)
+    logits = _penalise(_add_bias(logits, rows), rows, last_tokens)
+    lots = list(map(_lot, rows))
+    samplings = [row.draw.sampling for row in rows]
+    if cut := [n for n, lot in enumerate(lots) if lot.temperature and samplings[n].top_k > 0]:
+        logits = _keep_top_k(logits, cut, [samplings[n] for n in cut])
+        for n in cut:
+            lots[n] = lots[n]._replace(temperature=1, top_p=1)
+    return _draw(logits, lots, ops)
 
 
-def pick_draft(logits: mx.array, rows: Sequence[Row]) -> mx.array:
+def pick_draft(logits: mx.array, rows: Sequence[Row], ops: RowOps) -> mx.array:
     """With the noise that the target's pick will have, but without the costly rules."""
-    logits = _apply(_add_bias, lambda sampling: sampling.logit_bias, logits, rows)
-    logits = _apply(_apply_temperature, _is_random, logits, rows)
-    return mx.argmax(_apply(_add_noise, _is_random, logits, rows), axis=-1).astype(mx.int32)
+    return _draw(_add_bias(logits, rows), [_lot(row)._replace(top_p=1) for row in rows], ops)
 
 
 class Scores:
@@ -97,100 +96,85 @@ class Scores:
         return scores
 
 
-def _apply(
-    rule: Callable[[mx.array, list[Row]], mx.array],
-    is_wanted: Callable[[Sampling], object],
-    logits: mx.array,
-    rows: Sequence[Row],
-) -> mx.array:
-    chosen = [index for index, row in enumerate(rows) if is_wanted(row.draw.sampling)]
-    if not chosen:
-        return logits
-    logits = logits.astype(mx.float32)
-    if len(chosen) == len(rows):
-        return rule(logits, list(rows))
-    indexes = mx.array(chosen)
-    changed = rule(logits[indexes], [rows[index] for index in chosen])
-    return mx.put_along_axis(logits, indexes[:, None], changed, axis=0)
+def _lot(row: Row) -> Lot:
+    sampling = row.draw.sampling
+    if sampling.temperature < _COLDEST:
+        return _BEST
+    key = blake2b(f"{sampling.seed} {row.position}".encode(), digest_size=8).digest()
+    return Lot(sampling.temperature, sampling.top_p, sampling.min_p, int.from_bytes(key))
 
 
-def _is_random(sampling: Sampling) -> bool:
-    return sampling.temperature >= _COLDEST
+def _draw(logits: mx.array, lots: Sequence[Lot], ops: RowOps) -> mx.array:
+    if any(lot.temperature for lot in lots):
+        return ops.draw(logits, lots)
+    return mx.view(mx.argmax(logits, axis=-1), mx.int32)
 
 
-def _has_top_k(sampling: Sampling) -> bool:
-    return _is_random(sampling) and sampling.top_k > 0
-
-
-def _has_top_p_alone(sampling: Sampling) -> bool:
-    return _is_random(sampling) and sampling.top_k <= 0 and sampling.top_p < 1
-
-
-def _column(rows: Sequence[Row], value: Callable[[Sampling], float]) -> mx.array:
-    return mx.array([[value(row.draw.sampling)] for row in rows], mx.float32)
-
-
-def _add_bias(logits: mx.array, rows: list[Row]) -> mx.array:
+def _add_bias(logits: mx.array, rows: Sequence[Row]) -> mx.array:
     biases = [row.draw.sampling.logit_bias for row in rows]
+    if not any(biases):
+        return logits
     row_numbers = mx.array([number for number, bias in enumerate(biases) for _ in bias])
     tokens = mx.array([token for bias in biases for token in bias])
     amounts = mx.array([amount for bias in biases for amount in bias.values()], mx.float32)
-    return scatter_add(logits, (row_numbers, tokens), amounts)
+    return scatter_add(logits.astype(mx.float32), (row_numbers, tokens), amounts)
 
 
-def _penalise(logits: mx.array, rows: list[Row], inputs: mx.array, own: list[int]) -> mx.array:
-    """Repetition counts the prompt, as in transformers; the other two do not, as at OpenAI.
-
-    `own` says which of the step's `inputs` is each row's.
-    """
-    histories = [np.frombuffer(row.draw.history, np.int32) for row in rows]
-    recent = [(n, back) for n, row in enumerate(rows) for back in range(row.ahead + 1)]
-    numbers = np.repeat(np.arange(len(rows)), [len(each) for each in histories])
-    row_numbers = np.concatenate([numbers, [n for n, _ in recent]], dtype=np.int32)
-    unknown = inputs[mx.array([own[n] - back for n, back in recent])]
-    tokens = mx.concatenate([mx.array(np.concatenate(histories)), unknown])
-    is_output = np.concatenate(
-        [
-            *(np.arange(row.position - 1 - row.ahead) >= row.draw.prompt_length for row in rows),
-            [rows[n].position - back > rows[n].draw.prompt_length for n, back in recent],
-        ]
-    )
-    places = mx.array(row_numbers), tokens
-    seen = scatter_add(mx.zeros_like(logits), places, 1.0) > 0
-    counts = scatter_add(mx.zeros_like(logits), places, mx.array(is_output, mx.float32))
-
-    repetition = _column(rows, lambda sampling: sampling.repetition_penalty)
-    logits = mx.where(seen, mx.where(logits > 0, logits / repetition, logits * repetition), logits)
-    logits = logits - counts * _column(rows, lambda sampling: sampling.frequency_penalty)
-    return logits - (counts > 0) * _column(rows, lambda sampling: sampling.presence_penalty)
-
-
-def _apply_temperature(logits: mx.array, rows: list[Row]) -> mx.array:
-    """Also shifts each row so that its best is 0."""
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    return shifted / _column(rows, lambda sampling: sampling.temperature)
-
-
-def _keep_top_k(logits: mx.array, rows: list[Row]) -> mx.array:
+def _penalise(logits: mx.array, rows: Sequence[Row], inputs: mx.array) -> mx.array:
+    """Repetition counts the prompt, as in transformers; the other two do not, as at OpenAI."""
     samplings = [row.draw.sampling for row in rows]
-    return keep_top_k(
-        logits, [each.top_k for each in samplings], [each.top_p for each in samplings]
+    if not any(each.has_penalty for each in samplings):
+        return logits
+    columns = [(s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for s in samplings]
+    penalties = mx.split(mx.array(columns, mx.float32), 3, axis=1)
+    return _penalised(logits, _counts(rows, inputs, logits.shape[1]), *penalties)
+
+
+def _counts(rows: Sequence[Row], inputs: mx.array, width: int) -> mx.array:
+    """For each row and token, how often the reply has it, plus a trace if the prompt does."""
+    known: list[NDArray[np.int32]] = []
+    runs: list[tuple[int, float, int]] = []  # Of those tokens: the row, the amount, the length.
+    recent: list[tuple[int, float, int]] = []  # The row, the amount, which of `inputs`.
+    for number, (draw, position, ahead) in enumerate(rows):
+        if not draw.sampling.has_penalty:
+            continue
+        history = np.frombuffer(draw.history, np.int32)
+        prompt = history[: draw.prompt_length if draw.sampling.repetition_penalty != 1 else 0]
+        known += prompt, (reply := history[draw.prompt_length :])
+        runs += (number, _TRACE, len(prompt)), (number, 1, len(reply))
+        for back in range(ahead + 1):
+            is_reply = position - back > draw.prompt_length
+            recent.append((number, 1 if is_reply else _TRACE, number - back))
+    lengths = [length for *_, length in runs] + [1] * len(recent)
+    row_numbers = np.repeat([number for number, *_ in runs + recent], lengths)
+    amounts = np.repeat(np.array([amount for _, amount, _ in runs + recent], np.float32), lengths)
+    row_numbers, tokens, sources = from_numpy_together(
+        [row_numbers, np.concatenate(known), [source for *_, source in recent]]
     )
+    places = row_numbers, mx.concatenate([tokens, inputs[sources]])
+    return scatter_add(mx.zeros((len(rows), width)), places, from_numpy(amounts))
 
 
-def _keep_top_p(logits: mx.array, rows: list[Row]) -> mx.array:
-    return keep_top_p(logits, [row.draw.sampling.top_p for row in rows])
+@_one_kernel
+def _penalised(
+    logits: mx.array,
+    counts: mx.array,
+    repetition: mx.array,
+    frequency: mx.array,
+    presence: mx.array,
+) -> mx.array:
+    logits, replied = logits.astype(mx.float32), mx.floor(counts)
+    repeated = mx.where(logits > 0, logits / repetition, logits * repetition)
+    return mx.where(counts > 0, repeated, logits) - replied * frequency - (replied > 0) * presence
 
 
-def _add_noise(logits: mx.array, rows: list[Row]) -> mx.array:
-    """Also applies min-p, which needs only the best logit's being 0."""
-    keys = [(row.draw.sampling.seed * _ODD_MULTIPLIER + row.position) % 2**64 for row in rows]
-    halves = mx.array(np.array(keys, np.uint64).view(np.uint32).reshape(-1, 2))
-
-    def noise(key: mx.array) -> mx.array:
-        return mx.random.gumbel(logits.shape[1:], key=key)
-
-    floor = _column(
-        rows, lambda sampling: math.log(sampling.min_p) if sampling.min_p else -math.inf
+def _keep_top_k(logits: mx.array, rows: list[int], samplings: Sequence[Sampling]) -> mx.array:
+    """Applies these rows' temperature and top-p too."""
+    indexes = None if len(rows) == len(logits) else mx.array(rows)
+    own = tempered(
+        logits if indexes is None else logits[indexes], [s.temperature for s in samplings]
     )
-    return mx.where(logits >= floor, logits + mx.vmap(noise)(halves), -mx.inf)
+    own = keep_top_k(own, [each.top_k for each in samplings], [each.top_p for each in samplings])
+    if indexes is None:
+        return own
+    return mx.put_along_axis(logits.astype(mx.float32), indexes[:, None], own, axis=0)

@@ -80,7 +80,7 @@ def check_every_kernel(device: Device) -> dict[str, str | None]:
     for name in _PROBES_IN_EIGHT_BITS:
         choice = choose_forward(random_model(PROBES[name]), device, kv_bits=8)
         found[f"{name} with 8-bit KV"] = choice.warning
-    found["drafting"] = choose_forward(random_drafter(), device, shares_keys=True).warning
+    found["drafting"] = choose_forward(random_drafter(), device).warning
     return found
 
 

@@ -33,6 +33,7 @@ _OLDEST_FIRST_EVERY = 4
 _RECENT_ARRIVALS = 64  # Those in which a newcomer looks for its own prefix.
 # In one step. Every scored row has logits over the whole vocabulary.
 _MOST_SCORED_ROWS = 256
+_LARGE_CHUNK = 1024  # Those end on its multiples, since a GPU may pad attention to such blocks.
 
 
 @dataclass(frozen=True)
@@ -325,6 +326,8 @@ class Scheduler:
             affordable = min(affordable, self.cache.next_shareable(lease) - start)
         if affordable >= sequence.gap:
             return sequence.gap
+        if affordable >= _LARGE_CHUNK:
+            affordable -= (start + affordable) % _LARGE_CHUNK
         aligned = layout.boundary_before(start + affordable) - start
         return aligned if aligned > 0 else affordable
 

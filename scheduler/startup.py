@@ -84,9 +84,9 @@ def start_engine(order: Load) -> tuple[Engine, Ready]:
 def _choose(model: Model, device: Device, order: Load) -> tuple[Model, str, Choice]:
     """The kernels are worth more than drafts, so a fault in drafting's own costs only drafting."""
     choose = partial(choose_forward, kv_bits=order.kv_bits, use_kernels=order.use_kernels)
-    choice = choose(model, device, shares_keys=order.draft != OFF)
-    if order.draft != OFF and device.dialect and choice.warning:
-        alone = model.target if isinstance(model, Drafter) else model
-        if not (without := choose(alone, device)).warning:
-            return alone, OFF, replace(without, warning=f"drafting is off: {choice.warning}")
+    choice = choose(model, device)
+    if device.dialect and choice.warning and isinstance(model, Drafter):
+        without = choose(model.target, device)
+        if not without.warning:
+            return model.target, OFF, replace(without, warning=f"drafting is off: {choice.warning}")
     return model, order.draft, choice

@@ -1,11 +1,11 @@
-"""Compiles the kernels' CUDA text where there is no GPU: `pytest tests/cuda.py`. It needs nvcc.
+"""The kernels' CUDA text compiles, and spills no registers. It needs no GPU, but CUDA 13's NVRTC:
 
-That proves syntax, types and that nothing outgrows a lane's registers. It runs nothing.
+pip install nvidia-cuda-nvrtc && pytest tests/cuda.py
 """
 
-import dataclasses
+import ctypes
 import re
-import subprocess
+from importlib import metadata
 
 import mlx.core as mx
 import pytest
@@ -13,69 +13,63 @@ import pytest
 from treadle.cache.layout import Layout
 from treadle.cache.pools import Pools
 from treadle.models.kernel_check import _LARGE_PROBE, _PROBES, _probe_pieces
+from treadle.models.kernels import nvrtc, rowwise
 from treadle.models.kernels.dialect import CUDA
 from treadle.models.kernels.library import Kernels
 from treadle.models.ops.fused import FusedOps
+from treadle.models.ops.interface import Lot
 from treadle.models.ops.tables import build_tables, is_long
 from treadle.scheduler.diagnosis import PROBES, random_drafter, random_model
 
-TYPES = {
-    mx.float32: "float",
-    mx.float16: "__half",
-    mx.bfloat16: "__nv_bfloat16",
-    mx.int8: "int8_t",
-    mx.int32: "int32_t",
-    mx.uint32: "uint32_t",
-}
-INCLUDES = "#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n#include <stdint.h>\n"
-INCLUDES += "#include <cuda/std/type_traits>\n"
 GROUPED = PROBES["attention"] | {"num_attention_heads": 8, "num_key_value_heads": 2}
 CONFIGS = [*PROBES.values(), *(GROUPED | {"head_dim": size} for size in (64, 128, 256, 512))]
-WIDE = GROUPED | {"hidden_size": 4096, "intermediate_size": 4096}
+WIDE = GROUPED | {"hidden_size": 4096, "intermediate_size": 4096, "dtype": "float16"}
 CONFIGS += WIDE, WIDE | {"quantization": {"bits": 4, "group_size": 64}}
 
 
-def texts_of(kv_bits):
-    """By header, the kernels that the probes launch, with the signatures that MLX gives them."""
-    texts = {}
+@pytest.fixture
+def reports(monkeypatch):
+    """What the compiler says of each kernel that is launched. None runs."""
+    for file in sorted(metadata.files("nvidia-cuda-nvrtc")):
+        if re.fullmatch(r"libnvrtc(-builtins)?\.so[.\d]+", file.name):
+            ctypes.CDLL(file.locate())
+    said, compile_for = {}, nvrtc.compile_for
 
-    def record(name, input_names, output_names, *, source, header):
-        def launch(inputs, template, output_shapes, output_dtypes, **_):
-            read = zip(input_names, inputs, strict=True)
-            written = zip(output_names, output_dtypes, strict=True)
-            parameters = [f"const {TYPES[array.dtype]}* {key}" for key, array in read]
-            parameters += [f"const int* {key}" for key in set(re.findall(r"\w+_shape", source))]
-            parameters += [f"{TYPES[dtype]}* {key}" for key, dtype in written]
-            body = f"using T = {TYPES[dict(template)['T']]};\n{source}"
-            body += "".join(f"#undef {each}\n" for each in re.findall(r"#define (\w+)", source))
-            text = f"__global__ void {name}({', '.join(parameters)}) {{\n{body}}}\n"
-            texts.setdefault(header, set()).add(text)
-            return list(map(mx.zeros, output_shapes, output_dtypes))
+    def compile_aloud(architecture, text):
+        code, said[text] = compile_for(architecture, text, "--ptxas-options=-v")
+        return code, ""
 
-        return launch
+    def launch(output_shapes, output_dtypes, **_):
+        return list(map(mx.zeros, output_shapes, output_dtypes))
 
-    kernels = Kernels(dataclasses.replace(CUDA, compiler=record))
+    monkeypatch.setattr(nvrtc, "_architecture", lambda: "sm_90")
+    monkeypatch.setattr(nvrtc, "compile_for", compile_aloud)
+    monkeypatch.setattr(mx.fast, "precompiled_cuda_kernel", launch)
+    return said
+
+
+def launch_every_kernel(kv_bits):
+    kernels = Kernels(CUDA)
+    for dtype in (mx.bfloat16, mx.float32):
+        rowwise.draw(kernels, mx.zeros((1, 2**17), dtype), [Lot(1, 1, 0, 0)])
     for model in [*map(random_model, CONFIGS), random_drafter()]:
         layout = Layout(model.states, kv_bits)
         pieces, _ = _probe_pieces(layout, model.vocab_size, (*_PROBES, _LARGE_PROBE))
-        tokens = mx.array([token for piece in pieces for token in piece.tokens])
-        for shares_keys, taken in ((False, 3), (True, 4), (False, len(pieces))):
-            rows = sum(len(piece.tokens) for piece in pieces[:taken])
-            tables = build_tables(pieces[:taken], layout, rows, shares_keys=shares_keys)
-            long = [piece for piece in pieces[:taken] if is_long(piece)]
-            ops = FusedOps(kernels, layout, Pools(layout).arrays, tables, long)
-            model.hidden(tokens[:rows], ops)
-    return texts
+        for taken in (pieces[:3], pieces[:4], pieces):
+            tokens = mx.array([token for piece in taken for token in piece.tokens])
+            tables, long = build_tables(taken, layout, len(tokens)), list(filter(is_long, taken))
+            model.hidden(tokens, FusedOps(kernels, layout, Pools(layout).arrays, tables, long))
 
 
 @pytest.mark.parametrize("kv_bits", [16, 8])
-def test_every_kernel_compiles_without_spilling(tmp_path, kv_bits):
-    texts = texts_of(kv_bits)
-    assert any("#define CODED" in header for header in texts) == (kv_bits == 8)
-    for header, kernels in texts.items():
-        (tmp_path / "kernels.cu").write_text(INCLUDES + header + "".join(sorted(kernels)))
-        command = ["nvcc", "-std=c++17", "-arch=sm_90", "-cubin", "-Xptxas", "-v", "kernels.cu"]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        print(done.stderr)
-        assert re.findall(r"(\d+) bytes spill stores", done.stderr) == ["0"] * len(kernels)
+def test_every_kernel_compiles_without_spilling(reports, kv_bits):
+    launch_every_kernel(kv_bits)
+    assert any("#define CODED" in text for text in reports) == (kv_bits == 8)
+    for report in reports.values():
+        assert re.findall(r"(\d+) bytes spill stores", report) == ["0"], report
+
+
+@pytest.mark.usefixtures("reports")
+def test_an_error_names_its_cause():
+    with pytest.raises(nvrtc.CompileError, match="no_such_name"):
+        nvrtc.compile_for("sm_90", "__global__ void faulty() { no_such_name(); }")

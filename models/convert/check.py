@@ -132,7 +132,8 @@ def _logprobs(model: Model, tokens: list[int], device: Device) -> Iterator[NDArr
         piece = Piece(
             start=start, tokens=tokens[start : start + _STEP_TOKENS], tables=tuple(tables)
         )
-        logits = forward.logits(forward.hidden(mx.array(piece.tokens), [piece])).astype(mx.float32)
+        hidden = forward.hidden(mx.array(piece.tokens), [piece])
+        logits = model.logits(hidden, forward.row_ops).astype(mx.float32)
         rows = mx.contiguous(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
         evaluate(rows)
         yield numpy_view(rows)

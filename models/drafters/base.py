@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 import mlx.core as mx
 
 from ..model import Model
-from ..ops.interface import Ops, Products
+from ..ops.interface import Ops, RowOps
 from ..plan import Piece
 
 # Logits over the target's vocabulary, and what the next guess starts from.
@@ -32,7 +32,7 @@ class Drafter(ABC):
         # Changes no value, but puts whatever takes the result after the drafter's pool writes.
         return mx.where(self.follow(tokens, hidden, ops)[:, :1], hidden, hidden)
 
-    def logits(self, hidden: mx.array, ops: Products) -> mx.array:
+    def logits(self, hidden: mx.array, ops: RowOps) -> mx.array:
         return self.target.logits(hidden, ops)
 
     @abstractmethod

@@ -13,7 +13,7 @@ from ..layers.decoder import LanguageModel, block_names
 from ..layers.mlp import GatedMLP
 from ..layers.rope import Rope, rope_fields_for
 from ..model import Model
-from ..ops.interface import GELU, Norm, Ops, Products
+from ..ops.interface import GELU, Norm, Ops, RowOps
 
 
 class GemmaConfig(DecoderConfig, kw_only=True):
@@ -94,7 +94,7 @@ class Gemma(LanguageModel):
     def layer_inputs(self, tokens: mx.array, embedded: mx.array) -> Sequence[mx.array | None]:
         return [None] * len(self.blocks)
 
-    def logits(self, hidden: mx.array, ops: Products) -> mx.array:
+    def logits(self, hidden: mx.array, ops: RowOps) -> mx.array:
         logits = super().logits(hidden, ops)
         return mx.tanh(logits / self._cap) * self._cap if self._cap else logits
 

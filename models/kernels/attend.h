@@ -1,19 +1,12 @@
 // Attention of one row over one span of its tokens, read from the pages where they lie.
 // group_y is the span; group_x picks TOGETHER query heads that share a KV head, and so its loads.
-// A team of TEAM lanes takes one token at a time and keeps a running softmax of its own.
-// With `order`, each warp has a span of its own instead: the same tokens, for neighbouring rows.
+// A team of TEAM lanes takes AHEAD tokens at a time and keeps a running softmax of its own.
 // For each head the result is the weighted sum of values, the top score and the total weight.
 using Packed = Pack<T, PACK>;
 constexpr int PACKS = SIZE / PACK, SHARE = (PACKS + TEAM - 1) / TEAM, OWN = SHARE * PACK;
-constexpr int TEAMS = 32 / TEAM, AHEAD = SHARE > 1 ? 2 : 4;
-#ifdef HAS_ORDER
-constexpr int SPAN_WARPS = 1;
-const int span = order[group_y * WARPS + warp], span_warp = 0;
-#else
+constexpr int TEAMS = 32 / TEAM, AHEAD = TEAM < 4 ? 1 : SHARE > 1 ? 2 : 4;
 SHARED float warp_results[WARPS][TOGETHER][SIZE + 2];
-constexpr int SPAN_WARPS = WARPS;
-const int span = group_y, span_warp = warp;
-#endif
+const int span = group_y;
 
 const int row = spans[span * 4], table_start = spans[span * 4 + 1];
 const int first = spans[span * 4 + 2], end = spans[span * 4 + 3];
@@ -39,7 +32,7 @@ UNROLL for (int s = 0; s < SHARE; s++) {
   }
 }
 
-for (int start = first + span_warp * TEAMS * AHEAD; start < end; start += SPAN_WARPS * TEAMS * AHEAD) {
+for (int start = first + warp * TEAMS * AHEAD; start < end; start += WARPS * TEAMS * AHEAD) {
   Packed keys[AHEAD][SHARE], values[AHEAD][SHARE];
   UNROLL for (int a = 0; a < AHEAD; a++) {
     // Past the end, load the last token again: other rows of the pool may hold anything.
@@ -61,24 +54,30 @@ for (int start = first + span_warp * TEAMS * AHEAD; start < end; start += SPAN_W
   }
 
   UNROLL for (int h = 0; h < TOGETHER; h++) {
-    float scores[AHEAD], new_top = top[h];
+    float dots[AHEAD] = {};
     UNROLL for (int a = 0; a < AHEAD; a++) {
-      float dot = 0.0f;
       UNROLL for (int i = 0; i < OWN; i++) {
-        dot += query[h][i] * float(keys[a][i / PACK].at[i % PACK]);
+        dots[a] += query[h][i] * float(keys[a][i / PACK].at[i % PACK]);
       }
-      UNROLL for (int mask = TEAM / 2; mask > 0; mask /= 2) dot += LANE_XOR(dot, mask);
-      scores[a] = start + a * TEAMS + team < end ? dot : LOWEST;
-      new_top = MAX(new_top, scores[a]);
     }
+    // Neighbours trade halves of their sums, until each is left with the token `member % AHEAD`.
+    UNROLL for (int mask = AHEAD / 2; mask > 0; mask /= 2) {
+      UNROLL for (int a = 0; a < mask; a++) {
+        const float low = dots[a], high = dots[a + mask];
+        dots[a] = (member & mask ? high : low) + LANE_XOR(member & mask ? low : high, mask);
+      }
+    }
+    UNROLL for (int mask = AHEAD; mask < TEAM; mask *= 2) dots[0] += LANE_XOR(dots[0], mask);
+    const float score = start + member % AHEAD * TEAMS + team < end ? dots[0] : LOWEST;
+    float new_top = MAX(top[h], score);
+    UNROLL for (int mask = 1; mask < AHEAD; mask *= 2) new_top = MAX(new_top, LANE_XOR(new_top, mask));
     // A team that has met no token yet gathers rubbish, which the first real top fades to zero.
-    const float fade = EXP(top[h] - new_top);
+    const float fade = EXP(top[h] - new_top), own_part = EXP(score - new_top);
     top[h] = new_top;
-    weight[h] *= fade;
+    weight[h] = weight[h] * fade + own_part;
     UNROLL for (int i = 0; i < OWN; i++) sum[h][i] *= fade;
     UNROLL for (int a = 0; a < AHEAD; a++) {
-      const float part = EXP(scores[a] - new_top);
-      weight[h] += part;
+      const float part = LANE_FROM(own_part, team * TEAM + a);
       UNROLL for (int i = 0; i < OWN; i++) {
         sum[h][i] += part * float(values[a][i / PACK].at[i % PACK]);
       }
@@ -87,28 +86,21 @@ for (int start = first + span_warp * TEAMS * AHEAD; start < end; start += SPAN_W
 }
 
 // Join the teams of each warp.
-#ifdef HAS_ORDER
-#define RESULT(h) (partials + (long(span) * QUERIES + head + h) * (SIZE + 2))
-#else
-#define RESULT(h) warp_results[warp][h]
-#endif
 UNROLL for (int h = 0; h < TOGETHER; h++) {
   const float warp_top = LANE_MAX(top[h]), fade = EXP(top[h] - warp_top);
-  const float warp_weight = LANE_SUM(member == 0 ? weight[h] * fade : 0.0f);
+  const float warp_weight = LANE_SUM(member < AHEAD ? weight[h] * fade : 0.0f);
   UNROLL for (int i = 0; i < OWN; i++) {
     float joined = sum[h][i] * fade;
     UNROLL for (int mask = TEAM; mask < 32; mask *= 2) joined += LANE_XOR(joined, mask);
     const int at = (i / PACK * TEAM + member) * PACK + i % PACK;
-    if (team == 0 && at < SIZE) RESULT(h)[at] = joined;
+    if (team == 0 && at < SIZE) warp_results[warp][h][at] = joined;
   }
   if (lane == 0) {
-    RESULT(h)[SIZE] = warp_top;
-    RESULT(h)[SIZE + 1] = warp_weight;
+    warp_results[warp][h][SIZE] = warp_top;
+    warp_results[warp][h][SIZE + 1] = warp_weight;
   }
 }
-#undef RESULT
 
-#ifndef HAS_ORDER
 // Join the warps.
 BARRIER();
 for (int h = warp; h < TOGETHER; h += WARPS) {
@@ -122,4 +114,3 @@ for (int h = warp; h < TOGETHER; h += WARPS) {
     to[i] = i == SIZE ? span_top : joined;
   }
 }
-#endif

@@ -1,25 +1,40 @@
 // Attention of up to 16 rows of one sequence over one span of its tokens, on the matrix units.
-// group_y is the task. Each warp has one slice of one head, and a head's warps add up their scores.
+// group_y is the task, and group_x picks TOGETHER query heads that share a KV head. Their keys and
+// values pass through group memory 32 tokens at a time. Each warp has one slice of one head.
 // The results have the form that `attend` gives them.
 using Eight = Pack<T, 8>;
-constexpr int SLICES = SIZE / SLICE, KEY_LOADS = SLICE / 32, VALUE_LOADS = SLICE / 64;
-static_assert(PAGE % 8 == 0, "a run of eight tokens must lie in one page");
-const int head = (group_x * WARPS + warp) / SLICES, slice = warp % SLICES;
-SHARED Pack<float, 4> slice_scores[SLICES > 1 ? WARPS : 1][4][32];
-const int kv_head = head / (QUERIES / KV), line = lane / 4, part = lane % 4;
-const int first_pack = slice * SLICE / 8, task = group_y * 7;
+using Four = Pack<float, 4>;
+constexpr int SLICES = SIZE / SLICE, TOGETHER = WARPS / SLICES, SHARING = QUERIES / KV;
+constexpr int PACKS = SIZE / 8, FETCHES = PACKS / WARPS, PARTS = (SHARING + TOGETHER - 1) / TOGETHER;
+constexpr int KEY_LOADS = SLICE / 32, VALUE_LOADS = SLICE / 64;
+const int kv_head = group_x / PARTS, sharer = group_x % PARTS * TOGETHER + warp / SLICES;
+// A warp without a head of its own still fetches for the others.
+const int head = kv_head * SHARING + (sharer < SHARING ? sharer : 0), slice = warp % SLICES;
+const int first_pack = slice * SLICE / 8, line = lane / 4, part = lane % 4, task = group_y * 7;
 const int first_row = tasks[task], rows = tasks[task + 1], position = tasks[task + 2];
 const int table_start = tasks[task + 3], span = tasks[task + 4];
 const int first = tasks[task + 5], end = tasks[task + 6];
 
+// Keys, the slices' scores and values, in turn. A token's packs are shuffled so that the lanes which
+// read together meet different banks.
+SHARED Eight staged[32 * PACKS];
+static_assert(SLICES == 1 || WARPS * 4 <= PACKS, "the scores must fit where the keys were");
+#define STAGED(token, pack) staged[(token) * PACKS + ((pack) ^ (token) % 2 * 4 ^ (token) / 8 * 2)]
+#define EACH_FETCH \
+  UNROLL for (uint32_t n = 0, at = warp * 32 + lane; n < FETCHES; n++, at += WARPS * 32)
 #ifdef CODED
 #define STORED(slot, head, pack) read_codes<T, 8, 2 * KV, SIZE>(pool + (slot) * CODED_ROW, head, pack)
 #else
-#define STORED(slot, head, pack) \
-  ((const DEVICE Eight*)pool)[((slot) * 2 * KV + (head)) * (SIZE / 8) + (pack)]
+#define STORED(slot, head, pack) ((const DEVICE Eight*)pool)[((slot) * 2 * KV + (head)) * PACKS + (pack)]
 #endif
-// Outside the span, load its nearest token: other rows of the pool may hold anything.
-#define NEAREST(token) ((token) < first ? first : (token) < end ? (token) : end - 1)
+// Past the end, fetch the last token again: other rows of the pool may hold anything.
+#define FETCH(head, start)                                                            \
+  EACH_FETCH {                                                                        \
+    const uint32_t token = (start) + at / PACKS < end ? (start) + at / PACKS : end - 1; \
+    fetched[n] = STORED(SLOT(pages, table_start, token, PAGE), head, at % PACKS);     \
+  }
+Eight fetched[FETCHES];
+FETCH(kv_head, first);
 
 // A lane works on rows `line` and `line + 8`.
 Eight query[2][KEY_LOADS];
@@ -27,46 +42,51 @@ int earliest[2], latest[2];
 float top[2] = {LOWEST, LOWEST}, weight[2] = {};
 UNROLL for (int side = 0; side < 2; side++) {
   const int row = side * 8 + line < rows ? side * 8 + line : rows - 1;
-  const long at = (long(first_row + row) * QUERIES + head) * (SIZE / 8) + first_pack + part;
+  const long at = (long(first_row + row) * QUERIES + head) * PACKS + first_pack + part;
   UNROLL for (int k = 0; k < KEY_LOADS; k++) query[side][k] = ((const DEVICE Eight*)queries)[at + k * 4];
-  earliest[side] = WINDOW && position + row - WINDOW >= first ? position + row - WINDOW + 1 : first;
+  earliest[side] = WINDOW ? position + row - WINDOW + 1 : 0;
   latest[side] = position + row < end ? position + row : end - 1;
 }
 
-Pack<float, 4> sums[VALUE_LOADS][8] = {};
-for (int start = first - first % 32; start < end; start += 32) {
+Four sums[VALUE_LOADS][8] = {};
+for (int start = first; start < end; start += 32) {
+  BARRIER();
+  EACH_FETCH STAGED(at / PACKS, at % PACKS) = fetched[n];
+  FETCH(KV + kv_head, start);
+  BARRIER();
   // The columns are so ordered that a lane gets the scores of the `part`th eight tokens.
-  const int key_run = start + line / 2 * 8 + line % 2, own_run = start + part * 8;
-  const long key_page = long(pages[table_start + NEAREST(key_run) / PAGE]) * PAGE;
-  const long own_page = long(pages[table_start + NEAREST(own_run) / PAGE]) * PAGE;
-  Pack<float, 4> scores[4] = {};
-  UNROLL for (int n = 0; n < 4; n++) {
-    const long slot = key_page + NEAREST(key_run + 2 * n) % PAGE;
-    UNROLL for (int k = 0; k < KEY_LOADS; k++) {
-      const Eight keys = STORED(slot, kv_head, first_pack + k * 4 + part);
+  Four scores[4] = {};
+  UNROLL for (int k = 0; k < KEY_LOADS; k++) {
+    UNROLL for (int n = 0; n < 4; n++) {
+      const Eight keys = STAGED(line / 2 * 8 + 2 * n + line % 2, first_pack + k * 4 + part);
       scores[n] = tile_product(scores[n], query[0][k], query[1][k], keys);
     }
   }
-
+  BARRIER();
   if (SLICES > 1) {
-    BARRIER();
-    UNROLL for (int n = 0; n < 4; n++) slice_scores[warp][n][lane] = scores[n];
+#define SCORES(warp, n) ((SHARED_POINTER Four*)staged)[((warp) * 4 + (n)) * 32 + lane]
+    UNROLL for (int n = 0; n < 4; n++) SCORES(warp, n) = scores[n];
     BARRIER();
     UNROLL for (int n = 0; n < 4; n++) {
-      scores[n] = slice_scores[warp - slice][n][lane];
+      scores[n] = SCORES(warp - slice, n);
       UNROLL for (int other = 1; other < SLICES; other++) {
-        const Pack<float, 4> more = slice_scores[warp - slice + other][n][lane];
+        const Four more = SCORES(warp - slice + other, n);
         UNROLL for (int i = 0; i < 4; i++) scores[n].at[i] += more.at[i];
       }
     }
+    BARRIER();
+#undef SCORES
   }
+  EACH_FETCH STAGED(at / PACKS, at % PACKS) = fetched[n];
+  FETCH(kv_head, start + 32);
+  BARRIER();
 
   Eight shares[2];
   UNROLL for (int side = 0; side < 2; side++) {
     Pack<float, 8> own;
     float new_top = top[side];
-    UNROLL for (int i = 0; i < 8; i++) {
-      const bool is_seen = own_run + i >= earliest[side] && own_run + i <= latest[side];
+    UNROLL for (int i = 0, token = start + part * 8; i < 8; i++, token++) {
+      const bool is_seen = (!WINDOW || token >= earliest[side]) && token <= latest[side];
       own.at[i] = is_seen ? scores[i / 2].at[side * 2 + i % 2] * SCALE : LOWEST;
       new_top = MAX(new_top, own.at[i]);
     }
@@ -82,13 +102,10 @@ for (int start = first - first % 32; start < end; start += 32) {
 
   UNROLL for (int v = 0; v < VALUE_LOADS; v++) {
     Eight values[8];
-    UNROLL for (int token = 0; token < 8; token++) {
-      const long slot = own_page + NEAREST(own_run + token) % PAGE;
-      values[token] = STORED(slot, KV + kv_head, first_pack + v * 8 + line);
-    }
+    UNROLL for (int n = 0; n < 8; n++) values[n] = STAGED(part * 8 + n, first_pack + v * 8 + line);
     UNROLL for (int i = 0; i < 8; i++) {
       Eight column;
-      UNROLL for (int token = 0; token < 8; token++) column.at[token] = values[token].at[i];
+      UNROLL for (int n = 0; n < 8; n++) column.at[n] = values[n].at[i];
       sums[v][i] = tile_product(sums[v][i], shares[0], shares[1], column);
     }
   }
@@ -98,16 +115,16 @@ UNROLL for (int side = 0; side < 2; side++) {
   UNROLL for (int mask = 1; mask < 4; mask *= 2) weight[side] += LANE_XOR(weight[side], mask);
 }
 UNROLL for (int side = 0; side < 2; side++) {
-  if (side * 8 + line >= rows) continue;
+  if (side * 8 + line >= rows || sharer >= SHARING) continue;
   const long own_span = bounds[first_row + side * 8 + line] + span;
   DEVICE float* to = partials + (own_span * QUERIES + head) * (SIZE + 2);
-  UNROLL for (int i = 0; i < VALUE_LOADS * 16; i++) {
-    to[slice * SLICE + i / 16 * 64 + part * 16 + i % 16] = sums[i / 16][i % 8].at[side * 2 + i / 8 % 2];
+  UNROLL for (int i = 0; i < VALUE_LOADS * 16; i += 2) {
+    const int at = slice * SLICE + i / 16 * 64 + part * 16 + i % 16, own = side * 2 + i / 8 % 2;
+    *(DEVICE Pack<float, 2>*)(to + at) = {{sums[i / 16][i % 8].at[own], sums[i / 16][i % 8 + 1].at[own]}};
   }
-  if (slice == 0 && part == 0) {
-    to[SIZE] = top[side];
-    to[SIZE + 1] = weight[side];
-  }
+  if (slice == 0 && part == 0) *(DEVICE Pack<float, 2>*)(to + SIZE) = {{top[side], weight[side]}};
 }
+#undef STAGED
+#undef EACH_FETCH
 #undef STORED
-#undef NEAREST
+#undef FETCH

@@ -14,7 +14,7 @@ from .library import WARPS, Kernels, coding_of, pack_for
 # More query heads at once would not fit a lane's registers, or Apple's 32 KiB of group memory.
 _MOST_HEADS_TOGETHER = 4
 _MOST_ELEMENTS_TOGETHER = 1024
-TILE_ROWS, TILED_HEAD_MULTIPLE = 16, 64
+TILE_ROWS, TILED_HEAD_SIZES = 16, (64, 128, 256, 512)
 _WIDEST_SLICE = 128  # Of a head: more would not fit a lane's registers.
 
 
@@ -83,21 +83,15 @@ def attend(
     tables: AttentionTables,
 ) -> mx.array:
     """Attention for the first `rows` queries, [rows, heads * size]."""
-    dtype, spans, order = queries.dtype, tables["spans"].size // 4, tables.get("order")
+    dtype, spans = queries.dtype, tables["spans"].size // 4
     pack = pack_for(heads.size, dtype)
     together = heads_together(heads.queries // heads.kv, heads.size)
     (partials,) = kernels.run(
         "attend",
         dtype,
-        {
-            "queries": queries,
-            "pool": pool,
-            "pages": tables["pages"],
-            "spans": tables["spans"],
-            "order": order,
-        },
+        {"queries": queries, "pool": pool, "pages": tables["pages"], "spans": tables["spans"]},
         {"partials": ((spans, heads.queries, heads.size + 2), mx.float32)},
-        (heads.queries // together, spans if order is None else spans // WARPS),
+        (heads.queries // together, spans),
         QUERIES=heads.queries,
         KV=heads.kv,
         SIZE=heads.size,
@@ -121,15 +115,15 @@ def attend_in_tiles(
 ) -> mx.array:
     """Causal attention for all the queries, [rows, heads * size]."""
     pages, tasks, bounds, task_count, span_count = tiling
-    width = math.gcd(heads.size, _WIDEST_SLICE)
+    width = min(heads.size, _WIDEST_SLICE)
     slices = heads.size // width
-    together = math.gcd(heads.queries, max(1, WARPS // slices))
+    together = _MOST_HEADS_TOGETHER if slices <= 2 else 2
     (partials,) = kernels.run(
         "attend_tiles",
         queries.dtype,
         {"queries": queries, "pool": pool, "pages": pages, "tasks": tasks, "bounds": bounds},
         {"partials": ((span_count, heads.queries, heads.size + 2), mx.float32)},
-        (heads.queries // together, task_count),
+        (heads.kv * math.ceil(heads.queries // heads.kv / together), task_count),
         WARPS=together * slices,
         QUERIES=heads.queries,
         KV=heads.kv,

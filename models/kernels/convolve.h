@@ -1,11 +1,13 @@
 // The delta net's causal convolution and SiLU, after which queries and keys get unit length.
-// group_x is the piece. Each warp takes one head through all its rows, so it alone touches that
-// head's tail, and the page read may be a page written.
+// group_x is the piece and group_y the head, and each warp takes a run of the rows. All have read
+// the tail before any writes, so the page read may be a page written.
 constexpr int OWN = ((KEY_SIZE > VALUE_SIZE ? KEY_SIZE : VALUE_SIZE) + 31) / 32, TAIL = TAPS - 1;
 const long first = runs[group_x * 3], end = first + runs[group_x * 3 + 1];
 const long page_read = runs[group_x * 3 + 2];
-const int head = group_y * WARPS + warp;
-if (head >= 2 * KEYS + VALUES || first == end) return;
+if (first == end) return;
+const long share = (end - first + WARPS - 1) / WARPS, own_first = first + warp * share;
+const long own_end = own_first + share < end ? own_first + share : end;
+const int head = group_y;
 const bool is_value = head >= 2 * KEYS;
 const int size = is_value ? VALUE_SIZE : KEY_SIZE;
 const int start = is_value ? 2 * KEYS * KEY_SIZE + (head - 2 * KEYS) * VALUE_SIZE : head * KEY_SIZE;
@@ -13,14 +15,18 @@ const int start = is_value ? 2 * KEYS * KEY_SIZE + (head - 2 * KEYS) * VALUE_SIZ
   UNROLL for (int i = 0, channel = start + lane; i < OWN; i++, channel += 32) if (channel < start + size)
 
 float taps[OWN][TAPS], recent[OWN][TAPS];
-EACH_CHANNEL {
+EACH_CHANNEL if (own_first < end) {
   UNROLL for (int t = 0; t < TAPS; t++) taps[i][t] = float(filters[t * CHANNELS + channel]);
   UNROLL for (int t = 0; t < TAIL; t++) {
-    recent[i][t] = page_read < 0 ? 0.0f : float(pool[(page_read * TAIL + t) * CHANNELS + channel]);
+    const long row = own_first - TAIL + t, kept = (page_read + 1) * TAIL + row - first;
+    recent[i][t] = row >= first     ? float(projected[row * WIDTH + channel])
+                   : page_read >= 0 ? float(pool[kept * CHANNELS + channel])
+                                    : 0.0f;
   }
 }
+BARRIER();
 
-for (long row = first; row < end; row++) {
+for (long row = own_first; row < own_end; row++) {
   float results[OWN], squares = 0.0f;
   EACH_CHANNEL {
     recent[i][TAIL] = float(projected[row * WIDTH + channel]);

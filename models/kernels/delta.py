@@ -10,6 +10,7 @@ from ..ops.tables import FixedTables
 from .library import WARPS, Kernels
 
 _MATRIX_ROWS_TOGETHER = 4
+_CONVOLVING_WARPS = 8
 
 
 def convolve(
@@ -22,7 +23,8 @@ def convolve(
         projected.dtype,
         {"projected": projected, "filters": heads.filters, **_inputs(tables, pool)},
         {"mixed": ((len(projected), channels), mx.float32)},
-        (tables["runs"].size // 3, math.ceil((2 * heads.keys + heads.values) / WARPS)),
+        (tables["runs"].size // 3, 2 * heads.keys + heads.values),
+        WARPS=_CONVOLVING_WARPS,
         **_shape(projected, heads),
         TAPS=taps,
         EPSILON=UNIT_EPSILON,

@@ -19,7 +19,10 @@ UNROLL for (int r = 0; r < TOGETHER; r++) {
 for (long row = first; row < end; row++) {
   const DEVICE float* from = mixed + row * CHANNELS;
   const DEVICE T* gates = projected + row * WIDTH + CHANNELS + LINES;
-  float query[OWN], key[OWN];
+  // All of a token's loads come before its stores, or each would wait for the one before.
+  const long page_written = saves[row];
+  float query[OWN], key[OWN], value[TOGETHER];
+  UNROLL for (int r = 0; r < TOGETHER; r++) value[r] = from[CHANNELS - LINES + line + r];
   UNROLL for (int i = 0; i < OWN; i++) {
     const bool is_real = i * 32 + lane < KEY_SIZE;
     query[i] = is_real ? from[key_start + i * 32 + lane] : 0.0f;
@@ -35,7 +38,7 @@ for (long row = first; row < end; row++) {
       matrix[r][i] *= decay;
       known += matrix[r][i] * key[i];
     }
-    const float change = (from[CHANNELS - LINES + line + r] - LANE_SUM(known)) * strength;
+    const float change = (value[r] - LANE_SUM(known)) * strength;
     UNROLL for (int i = 0; i < OWN; i++) {
       matrix[r][i] += change * key[i];
       answer += matrix[r][i] * query[i];
@@ -44,8 +47,8 @@ for (long row = first; row < end; row++) {
     if (lane == 0) recalled[row * LINES + line + r] = answer;
   }
 
-  if (saves[row] < 0) continue;
-  DEVICE float* to = (DEVICE float*)pool + (long(saves[row]) * LINES + line) * KEY_SIZE;
+  if (page_written < 0) continue;
+  DEVICE float* to = (DEVICE float*)pool + (page_written * LINES + line) * KEY_SIZE;
   UNROLL for (int r = 0; r < TOGETHER; r++) {
     UNROLL for (int i = 0; i < OWN; i++) {
       if (i * 32 + lane < KEY_SIZE) to[r * KEY_SIZE + i * 32 + lane] = matrix[r][i];

@@ -8,6 +8,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from .nvrtc import cuda_kernel
+
 LANES = 32
 Shape = tuple[int, ...]
 _ENTRY_MARK = "// Inside the kernel:"
@@ -31,7 +33,7 @@ class Dialect:
 METAL = Dialect("metal", mx.fast.metal_kernel, heads_fused_if_told=(192, 256))
 CUDA = Dialect(
     "cuda",
-    mx.fast.cuda_kernel,
+    cuda_kernel,
     attention_block=1024,
     tiles=Path(__file__).with_name("prelude_cuda_tiles.h"),
 )
@@ -63,7 +65,7 @@ class Kernel:
             header += dialect.tiles.read_text()
         source = "".join(f"#define HAS_{each.upper()}\n" for each in inputs)
         source += "".join(map(_declare, constants.items())) + entry + body
-        # MLX caches compiled kernels by name alone, on disk too.
+        # MLX may know a compiled kernel by its name alone.
         version = sha256((header + source).encode()).hexdigest()[:12]
         self._launch = dialect.compiler(
             f"treadle_{name}_{version}", inputs, outputs, source=source, header=header

@@ -20,7 +20,7 @@
 
 // The row of a pool that holds a sequence's `index`th, given where its page table starts.
 #define SLOT(pages, start, index, page_rows) \
-  (long(pages[(start) + (index) / (page_rows)]) * (page_rows) + (index) % (page_rows))
+  (long(pages[(start) + uint32_t(index) / (page_rows)]) * (page_rows) + uint32_t(index) % (page_rows))
 
 // Elements that move in one load or store.
 template <typename E, int N>

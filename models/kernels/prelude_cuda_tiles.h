@@ -1,5 +1,11 @@
 // The matrix units. A warp is 8 lines of 4 lanes, and the lanes of a line hold 8 elements each of a
 // vector of 32. E has 16 bits.
+template <typename E>
+constexpr bool IS_BFLOAT = false;
+template <>
+constexpr bool IS_BFLOAT<BFLOAT> = true;
+
+#define SHARED_POINTER
 
 // Adds the products of 16 vectors, `top` and `bottom` of each line, with the 8 in `column`. Lane
 // `part` of a line gets its top with the columns of lines 2 * part and the next, then its bottom.
@@ -14,7 +20,7 @@ FUNCTION Pack<float, 4> tile_product(
       : "+f"(sums.at[0]), "+f"(sums.at[1]), "+f"(sums.at[2]), "+f"(sums.at[3])             \
       : "r"(a[i]), "r"(b[i]), "r"(a[i + 1]), "r"(b[i + 1]), "r"(c[i]), "r"(c[i + 1]))
   UNROLL for (int i = 0; i < 4; i += 2) {
-    if constexpr (cuda::std::is_same_v<E, BFLOAT>) MULTIPLY("bf16");
+    if constexpr (IS_BFLOAT<E>) MULTIPLY("bf16");
     else MULTIPLY("f16");
   }
 #undef MULTIPLY
@@ -25,14 +31,15 @@ FUNCTION Pack<float, 4> tile_product(
 template <typename E>
 FUNCTION Pack<E, 8> narrowed(Pack<float, 8> wide) {
   Pack<E, 8> narrow;
+#define ROUND_PAIR(type)                 \
+  asm("cvt.rn." type "x2.f32 %0, %1, %2;" \
+      : "=r"(((uint32_t*)narrow.at)[i])  \
+      : "f"(wide.at[2 * i + 1]), "f"(wide.at[2 * i]))
   UNROLL for (int i = 0; i < 4; i++) {
-    const float2 pair = make_float2(wide.at[2 * i], wide.at[2 * i + 1]);
-    if constexpr (cuda::std::is_same_v<E, BFLOAT>) {
-      ((__nv_bfloat162*)narrow.at)[i] = __float22bfloat162_rn(pair);
-    } else {
-      ((__half2*)narrow.at)[i] = __float22half2_rn(pair);
-    }
+    if constexpr (IS_BFLOAT<E>) ROUND_PAIR("bf16");
+    else ROUND_PAIR("f16");
   }
+#undef ROUND_PAIR
   return narrow;
 }
 

@@ -11,6 +11,7 @@
 #define MAX(a, b) metal::max(a, b)
 #define MIN(a, b) metal::min(a, b)
 #define LANE_XOR(x, mask) metal::simd_shuffle_xor(x, ushort(mask))
+#define LANE_FROM(x, lane) metal::simd_shuffle(x, ushort(lane))
 #define LANE_SUM(x) metal::simd_sum(x)
 #define LANE_MAX(x) metal::simd_max(x)
 

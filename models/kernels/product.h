@@ -1,7 +1,7 @@
-// A few rows times a matrix, [outputs, INPUTS], whose weights are each read once.
-// group_x picks TILES tiles of 16 of its lines, and the warps share out the inputs.
+// Rows times a matrix, [outputs, INPUTS], whose weights are read once for TOGETHER rows.
+// group_y picks those, and group_x TILES tiles of 16 lines. The warps share out the inputs.
 // With GATED a tile's top lines are gates and its bottom lines their ups, and the two are joined.
-// With `experts`, group_y is a pair of one row and one expert's matrix.
+// With `experts`, each row has its own matrix. They are sorted, unless `sources` names the rows.
 using Eight = Pack<T, 8>;
 #ifdef HAS_SCALES
 using Loaded = Pack<uint32_t, 4>;
@@ -10,102 +10,114 @@ constexpr int OWN = 128 / BITS;
 using Loaded = Eight;
 constexpr int OWN = 8;
 #endif
-constexpr int LOADS = INPUTS / OWN, TILE_OUTPUTS = GATED ? 8 : 16;
+constexpr int LOADS = INPUTS / OWN, TILE_OUTPUTS = GATED ? 8 : 16, BATCHES = (TOGETHER + 7) / 8;
 const int line = lane / 4, part = lane % 4;
 const int first_output = group_x * TILES * TILE_OUTPUTS + line;
+SHARED Pack<float, 4> warp_sums[WARPS][BATCHES][32];
+#ifdef HAS_SOURCES
+const int end = group_y + 1;
+#else
+const int end = (group_y + 1) * TOGETHER < x_shape[0] ? (group_y + 1) * TOGETHER : x_shape[0];
+#endif
+
+// One turn for each run of rows that have the same matrix.
+for (int first = group_y * TOGETHER; first < end;) {
+  int rows = end - first;
+  long first_line = 0, source = first;
 #ifdef HAS_EXPERTS
-const long first_line = long(experts[group_y]) * (GATED ? 2 : 1) * OUTPUTS;
-const int first_row = sources[group_y], rows = 1;
+  first_line = long(experts[first]) * (GATED ? 2 : 1) * OUTPUTS;
+  if (TOGETHER > 1) rows = int(LANE_SUM(float(lane < rows && experts[first + lane] == experts[first])));
+#endif
+#ifdef HAS_SOURCES
+  source = sources[first];
+#endif
+
+  // Past the last output or row, the last is taken again.
+  long lines[TILES][2];
+  UNROLL for (int t = 0; t < TILES; t++) {
+    UNROLL for (int side = 0; side < 2; side++) {
+      const int output = first_output + t * TILE_OUTPUTS + (GATED ? 0 : 8 * side);
+      lines[t][side] = first_line + (output < OUTPUTS ? output : OUTPUTS - 1) + GATED * side * OUTPUTS;
+    }
+  }
+  const DEVICE Eight* inputs[BATCHES];
+  UNROLL for (int b = 0; b < BATCHES; b++) {
+    const long row = source + (b * 8 + line < rows ? b * 8 + line : rows - 1);
+    inputs[b] = (const DEVICE Eight*)x + row * (INPUTS / 8);
+  }
+
+  Pack<float, 4> sums[TILES][BATCHES] = {};
+  for (int start = warp * 4 * AHEAD; start < LOADS; start += WARPS * 4 * AHEAD) {
+    Loaded loaded[AHEAD][TILES][2];
+    Eight columns[AHEAD][OWN / 8][BATCHES] = {};
+#ifdef HAS_SCALES
+    T steps[AHEAD][TILES][2], floors[AHEAD][TILES][2];
+#endif
+    UNROLL for (int a = 0; a < AHEAD; a++) {
+      // Past the last input, the last weights meet zeros.
+      const bool is_real = LOADS % (4 * AHEAD) == 0 || start + a * 4 + part < LOADS;
+      const int load = is_real ? start + a * 4 + part : LOADS - 1;
+      UNROLL for (int n = 0; n < 2 * TILES; n++) {
+        const long at = lines[n / 2][n % 2] * LOADS + load;
+        loaded[a][n / 2][n % 2] = streamed((const DEVICE Loaded*)weight + at);
+#ifdef HAS_SCALES
+        const long group = lines[n / 2][n % 2] * (INPUTS / GROUP) + load * OWN / GROUP;
+        steps[a][n / 2][n % 2] = scales[group];
+        floors[a][n / 2][n % 2] = biases[group];
+#endif
+      }
+      UNROLL for (int n = 0; n < OWN / 8 * BATCHES; n++) {
+        const int b = n % BATCHES, eight = n / BATCHES;
+        if (is_real) columns[a][eight][b] = inputs[b][load * (OWN / 8) + eight];
+      }
+    }
+    START_LOADS();
+
+    UNROLL for (int a = 0; a < AHEAD; a++) {
+      UNROLL for (int eight = 0; eight < OWN / 8; eight++) {
+        UNROLL for (int t = 0; t < TILES; t++) {
+          Eight weights[2];
+          UNROLL for (int side = 0; side < 2; side++) {
+#ifdef HAS_SCALES
+            const float step = float(steps[a][t][side]), floor = float(floors[a][t][side]);
+            Pack<float, 8> exact;
+            UNROLL for (int i = 0; i < 8; i++) {
+              // A code is left where it lies in its word, and the step is divided to match.
+              const int bit = (eight * 8 + i) * BITS, shift = bit % 32;
+              const uint32_t code = loaded[a][t][side].at[bit / 32] & ((1u << BITS) - 1) << shift;
+              exact.at[i] = float(code) * (step * (1.0f / float(1u << shift))) + floor;
+            }
+            weights[side] = narrowed<T>(exact);
 #else
-const long first_line = 0;
-const int first_row = 0, rows = x_shape[0];
+            weights[side] = loaded[a][t][side];
 #endif
-
-// Past the last output or row, the last is taken again.
-long lines[TILES][2];
-UNROLL for (int t = 0; t < TILES; t++) {
-  UNROLL for (int side = 0; side < 2; side++) {
-    const int output = first_output + t * TILE_OUTPUTS + (GATED ? 0 : 8 * side);
-    lines[t][side] = first_line + (output < OUTPUTS ? output : OUTPUTS - 1) + GATED * side * OUTPUTS;
-  }
-}
-const DEVICE Eight* inputs[BATCHES];
-UNROLL for (int b = 0; b < BATCHES; b++) {
-  const long row = first_row + (b * 8 + line < rows ? b * 8 + line : rows - 1);
-  inputs[b] = (const DEVICE Eight*)x + row * (INPUTS / 8);
-}
-
-Pack<float, 4> sums[TILES][BATCHES] = {};
-for (int start = warp * 4 * AHEAD; start < LOADS; start += WARPS * 4 * AHEAD) {
-  Loaded loaded[AHEAD][TILES][2];
-  Eight columns[AHEAD][OWN / 8][BATCHES] = {};
-#ifdef HAS_SCALES
-  T steps[AHEAD][TILES][2], floors[AHEAD][TILES][2];
-#endif
-  UNROLL for (int a = 0; a < AHEAD; a++) {
-    // Past the last input, the last weights meet zeros.
-    const bool is_real = LOADS % (4 * AHEAD) == 0 || start + a * 4 + part < LOADS;
-    const int load = is_real ? start + a * 4 + part : LOADS - 1;
-    UNROLL for (int n = 0; n < 2 * TILES; n++) {
-      const long at = lines[n / 2][n % 2] * LOADS + load;
-      loaded[a][n / 2][n % 2] = streamed((const DEVICE Loaded*)weight + at);
-#ifdef HAS_SCALES
-      const long group = lines[n / 2][n % 2] * (INPUTS / GROUP) + load * OWN / GROUP;
-      steps[a][n / 2][n % 2] = scales[group];
-      floors[a][n / 2][n % 2] = biases[group];
-#endif
-    }
-    UNROLL for (int n = 0; n < OWN / 8 * BATCHES; n++) {
-      const int b = n % BATCHES, eight = n / BATCHES;
-      if (is_real) columns[a][eight][b] = inputs[b][load * (OWN / 8) + eight];
-    }
-  }
-  START_LOADS();
-
-  UNROLL for (int a = 0; a < AHEAD; a++) {
-    UNROLL for (int eight = 0; eight < OWN / 8; eight++) {
-      UNROLL for (int t = 0; t < TILES; t++) {
-        Eight weights[2];
-        UNROLL for (int side = 0; side < 2; side++) {
-#ifdef HAS_SCALES
-          const float step = float(steps[a][t][side]), floor = float(floors[a][t][side]);
-          Pack<float, 8> exact;
-          UNROLL for (int i = 0; i < 8; i++) {
-            // A code is left where it lies in its word, and the step is divided to match.
-            const int bit = (eight * 8 + i) * BITS, shift = bit % 32;
-            const uint32_t code = loaded[a][t][side].at[bit / 32] & ((1u << BITS) - 1) << shift;
-            exact.at[i] = float(code) * (step * (1.0f / float(1u << shift))) + floor;
           }
-          weights[side] = narrowed<T>(exact);
-#else
-          weights[side] = loaded[a][t][side];
-#endif
-        }
-        UNROLL for (int b = 0; b < BATCHES; b++) {
-          sums[t][b] = tile_product(sums[t][b], weights[0], weights[1], columns[a][eight][b]);
+          UNROLL for (int b = 0; b < BATCHES; b++) {
+            sums[t][b] = tile_product(sums[t][b], weights[0], weights[1], columns[a][eight][b]);
+          }
         }
       }
     }
   }
-}
 
-// Join the warps.
-SHARED Pack<float, 4> warp_sums[WARPS][BATCHES][32];
-UNROLL for (int t = 0; t < TILES; t++) {
-  if (t) BARRIER();
-  UNROLL for (int b = 0; b < BATCHES; b++) warp_sums[warp][b][lane] = sums[t][b];
-  BARRIER();
-  for (int b = warp; b < BATCHES; b += WARPS) {
-    float total[4] = {};
-    UNROLL for (int w = 0; w < WARPS; w++) {
-      const Pack<float, 4> own = warp_sums[w][b][lane];
-      UNROLL for (int n = 0; n < 4; n++) total[n] += own.at[n];
-    }
-    UNROLL for (int n = 0; n < (GATED ? 2 : 4); n++) {
-      const int row = b * 8 + part * 2 + n % 2, output = first_output + t * TILE_OUTPUTS + n / 2 * 8;
-      float result = total[n];
-      if (GATED) result = ACTIVATED(float(T(result)), float(T(total[2 + n % 2])));
-      if (row < rows && output < OUTPUTS) y[long(group_y + row) * OUTPUTS + output] = T(result);
+  // Join the warps.
+  UNROLL for (int t = 0; t < TILES; t++) {
+    if (t || first % TOGETHER) BARRIER();
+    UNROLL for (int b = 0; b < BATCHES; b++) warp_sums[warp][b][lane] = sums[t][b];
+    BARRIER();
+    for (int b = warp; b < BATCHES; b += WARPS) {
+      float total[4] = {};
+      UNROLL for (int w = 0; w < WARPS; w++) {
+        const Pack<float, 4> own = warp_sums[w][b][lane];
+        UNROLL for (int n = 0; n < 4; n++) total[n] += own.at[n];
+      }
+      UNROLL for (int n = 0; n < (GATED ? 2 : 4); n++) {
+        const int row = b * 8 + part * 2 + n % 2, output = first_output + t * TILE_OUTPUTS + n / 2 * 8;
+        float result = total[n];
+        if (GATED) result = ACTIVATED(float(T(result)), float(T(total[2 + n % 2])));
+        if (row < rows && output < OUTPUTS) y[long(first + row) * OUTPUTS + output] = T(result);
+      }
     }
   }
+  first += rows;
 }

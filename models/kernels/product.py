@@ -1,4 +1,4 @@
-"""Launches the product of a few rows with a matrix, on back ends whose own is slow at that."""
+"""Launches the product of rows with a matrix, on back ends whose own is slow for few rows."""
 
 import math
 from collections.abc import Sequence
@@ -6,21 +6,29 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..layers.linear import DenseMatrix, Format, QuantizedMatrix
+from ..layers.linear import DenseMatrix, Format, QuantizedMatrix, expand
 from ..layers.stack import DenseStack, Pairs, QuantizedStack
 from ..ops.interface import SILU, Activation
 from .library import Kernels
 from .rowwise import activation_constants
 
-MOST_ROWS = 32
+ROWS_TOGETHER = 32
 _TILE_LINES, _BATCH_ROWS, _LOAD_BITS = 16, 8, 128
-_MOST_WARPS = 8
 _FEWEST_GROUPS = 128  # About one for each of a large GPU's processors.
+_PLENTY_OF_LINES = 2**14
 
 
 class Operands(NamedTuple):
     arrays: Sequence[mx.array]
     form: Format | None
+
+    @property
+    def most_rows(self) -> int:
+        """For more, a dense product is the faster, even if the weights must first be expanded."""
+        return 3 * ROWS_TOGETHER if self.form else ROWS_TOGETHER
+
+    def expanded(self, dtype: mx.Dtype) -> mx.array:
+        return expand(self.arrays, self.form, dtype) if self.form else self.arrays[0]
 
 
 def operands_of(weights: object) -> Operands | None:
@@ -34,13 +42,13 @@ def operands_of(weights: object) -> Operands | None:
             return None
 
 
-def takes(kernels: Kernels, x: mx.array, operands: Operands) -> bool:
-    """Whether the kernel can read such weights."""
-    if not kernels.dialect.has_tiles_for(x.dtype):
-        return False
+def operands_for(kernels: Kernels, x: mx.array, weights: object) -> Operands | None:
+    """None unless the kernel can multiply these two."""
+    if not kernels.dialect.has_tiles_for(x.dtype) or not (operands := operands_of(weights)):
+        return None
     if form := operands.form:
-        return form["mode"] == "affine" and form["bits"] in (4, 8)
-    return x.shape[-1] % (_LOAD_BITS // 16) == 0
+        return operands if form["mode"] == "affine" and form["bits"] in (4, 8) else None
+    return None if x.shape[-1] * 16 % _LOAD_BITS else operands
 
 
 def product(
@@ -52,34 +60,38 @@ def product(
 ) -> mx.array:
     (arrays, form), inputs = operands, x.shape[-1]
     lines, bits = arrays[0].shape[-2], form["bits"] if form else 16
-    outputs = lines // 2 if activation else lines
-    batches = 1 if pairs or len(x) <= _BATCH_ROWS else MOST_ROWS // _BATCH_ROWS
-    cut = _cut(lines, inputs * bits // _LOAD_BITS, batches, bits)
-    rows = (*pairs.experts.shape, 1) if pairs else (len(x),)
+    outputs, (experts, sources) = lines // 2 if activation else lines, pairs or (None, None)
+    rows = (len(x),) if experts is None else (*experts.shape, 1)
+    together = _BATCH_ROWS if len(x) <= _BATCH_ROWS else ROWS_TOGETHER
+    together = together if sources is None else 1
+    blocks = math.ceil(math.prod(rows) / together)
+    cut = _cut(lines * blocks, inputs * bits // _LOAD_BITS, together, bits)
+    weights = dict(zip(("weight", "scales", "biases"), arrays, strict=False))
     return kernels.run(
         "product",
         x.dtype,
-        {"x": x}
-        | dict(zip(("weight", "scales", "biases"), arrays, strict=False))
-        | ({"experts": pairs.experts, "sources": pairs.rows} if pairs else {}),
+        {"x": x, **weights, "experts": experts, "sources": sources},
         {"y": ((*rows, outputs), x.dtype)},
-        (math.ceil(lines / (_TILE_LINES * cut["TILES"])), pairs.experts.size if pairs else 1),
+        (math.ceil(lines / (_TILE_LINES * cut["TILES"])), blocks),
         INPUTS=inputs,
         OUTPUTS=outputs,
         BITS=bits,
         GROUP=form["group_size"] if form else 0,
-        BATCHES=batches,
+        TOGETHER=together,
         GATED=activation is not None,
         **cut,
         **activation_constants(activation or SILU),
     )[0]
 
 
-def _cut(lines: int, loads: int, batches: int, bits: int) -> dict[str, int]:
-    """Every group reads all the rows, so with many of those it takes as many lines as it can."""
-    tiles = 1 if batches == 1 else min(4, max(1, lines // (_TILE_LINES * _FEWEST_GROUPS)))
-    turns = math.ceil(loads / 4)  # Four lanes share a line.
-    ahead = min(
-        turns, max(1, bits // 2 // (1 if batches == 1 and bits < 16 else 2 if tiles <= 2 else 4))
-    )
-    return {"TILES": tiles, "AHEAD": ahead, "WARPS": min(_MOST_WARPS, math.ceil(turns / ahead))}
+def _cut(lines: int, loads: int, rows: int, bits: int) -> dict[str, int]:
+    """The best of those timed on an H200. With few lines, each group must load much at once."""
+    if lines >= _PLENTY_OF_LINES:
+        tiles, warps, ahead = 2, 4, 2 if bits == 16 else 1
+    else:
+        # Every group reads all the rows, so with many of those it takes more lines.
+        most = 1 if rows <= _BATCH_ROWS else 3 if bits == 16 else 2
+        tiles = min(most, max(1, lines // (_TILE_LINES * _FEWEST_GROUPS)))
+        warps, ahead = 8, bits // 4 if tiles <= 2 else 2
+    shares = math.ceil(loads / (4 * ahead))  # Four lanes share a line.
+    return {"TILES": tiles, "AHEAD": ahead, "WARPS": math.ceil(shares / math.ceil(shares / warps))}

@@ -1,13 +1,14 @@
 """Launches the kernels that treat each row by itself."""
 
 import math
+from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ..ops.interface import Activation, Norm, Routing
+from ..ops.interface import LOWEST, Activation, Lot, Norm, Routing
 from .library import THREADS, Kernels, pack_for
 
-_NORM_WARPS = 8
+_WIDE_WARPS = 8  # For one group that has a whole row.
 
 
 def add_norm(
@@ -31,7 +32,7 @@ def add_norm(
         },
         dict.fromkeys(("total", "normed"), ((rows, width), dtype)),
         (rows, 1),
-        WARPS=_NORM_WARPS,
+        WARPS=_WIDE_WARPS,
         WIDTH=width,
         PACK=pack_for(width, dtype),
         EPSILON=float(norm.epsilon),
@@ -92,4 +93,24 @@ def mix(kernels: Kernels, outputs: mx.array, shares: mx.array, shared: mx.array 
         PACK=pack,
         TERMS=terms,
         CHOSEN=terms - (shared is not None),
+    )[0]
+
+
+def draw(kernels: Kernels, logits: mx.array, lots: Sequence[Lot]) -> mx.array:
+    def numbers(lot: Lot) -> list[float]:
+        """A float holds a quarter of the key exactly."""
+        least = math.log(lot.min_p) if lot.min_p else LOWEST
+        quarters = (lot.key >> shift & 0xFFFF for shift in (48, 32, 16, 0))
+        return [lot.temperature, lot.top_p, least, 0, *quarters]
+
+    rows, width = logits.shape
+    return kernels.run(
+        "draw",
+        logits.dtype,
+        {"logits": logits, "lots": mx.array(list(map(numbers, lots)), mx.float32)},
+        {"picks": ((rows,), mx.int32)},
+        (rows, 1),
+        WARPS=_WIDE_WARPS,
+        WIDTH=width,
+        PACK=pack_for(width, logits.dtype),
     )[0]

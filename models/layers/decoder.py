@@ -5,7 +5,7 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from ..checkpoint.weights import Weights
-from ..ops.interface import Ops, Products
+from ..ops.interface import Ops, RowOps
 from .attention import Attention, AttentionStyle
 from .builder import Builder, Count, DecoderConfig
 from .mlp import GatedMLP
@@ -37,7 +37,7 @@ class LanguageModel:
             self.head = weights.matrix("lm_head", self.vocab_size, builder.width)
         weights.skip(r"rotary_emb\.inv_freq")
 
-    def logits(self, hidden: mx.array, ops: Products) -> mx.array:
+    def logits(self, hidden: mx.array, ops: RowOps) -> mx.array:
         return ops.project(hidden, self.head)
 
 

@@ -39,5 +39,5 @@ def dense_attention(
             sinks=None if sinks is None else sinks.astype(dtype),
             force_fused=insists,
         )
-        outputs.append(output[0].swapaxes(0, 1).astype(queries.dtype))
+        outputs.append(output.squeeze(0).swapaxes(0, 1).astype(queries.dtype))
     return mx.concatenate(outputs)

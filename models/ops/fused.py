@@ -25,6 +25,7 @@ from .interface import (
     DeltaHeads,
     Heads,
     LatentHeads,
+    Lot,
     Norm,
     Routing,
 )
@@ -32,7 +33,7 @@ from .long_pieces import long_runs
 from .tables import Tables
 
 
-class FusedProducts:
+class FusedRowOps:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
@@ -42,23 +43,25 @@ class FusedProducts:
     def project(
         self, x: mx.array, linear: Linear, activation: Activation | None = None
     ) -> mx.array:
-        if len(x) <= product.MOST_ROWS and (operands := self._operands(x, linear)):
+        operands = product.operands_for(self._kernels, x, linear)
+        if operands and len(x) <= operands.most_rows:
             return product.product(self._kernels, x, operands, activation)
-        return self.activate(linear(x), activation) if activation else linear(x)
+        y = x @ operands.expanded(x.dtype).T if operands and operands.form else linear(x)
+        return self.activate(y, activation) if activation else y
 
     def project_pairs(
         self, x: mx.array, stack: Stack, pairs: Pairs, activation: Activation | None = None
     ) -> mx.array:
-        if pairs.rows is not None and (operands := self._operands(x, stack)):
+        operands = product.operands_for(self._kernels, x, stack)
+        if operands and (operands.form or pairs.rows is not None):
             return product.product(self._kernels, x, operands, activation, pairs)
         return self.activate(stack(x, pairs), activation) if activation else stack(x, pairs)
 
-    def _operands(self, x: mx.array, weights: Linear | Stack) -> product.Operands | None:
-        operands = product.operands_of(weights)
-        return operands if operands and product.takes(self._kernels, x, operands) else None
+    def draw(self, logits: mx.array, lots: Sequence[Lot]) -> mx.array:
+        return rowwise.draw(self._kernels, logits, lots)
 
 
-class FusedOps(FusedProducts):
+class FusedOps(FusedRowOps):
     def __init__(
         self,
         kernels: Kernels,

@@ -1,8 +1,9 @@
 """What a layer may ask of the step that it runs in."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 
@@ -124,7 +125,16 @@ class Balance:
     epsilon: float
 
 
-class Products(Protocol):
+class Lot(NamedTuple):
+    """How one row's token is drawn."""
+
+    temperature: float  # 0 takes the best.
+    top_p: float
+    min_p: float
+    key: int  # Of the noise: 64 bits.
+
+
+class RowOps(Protocol):
     """The operations that need nothing of a step."""
 
     def activate(self, gate_up: mx.array, activation: Activation) -> mx.array:
@@ -143,8 +153,12 @@ class Products(Protocol):
         """`stack(x, pairs)`, and then any activation."""
         ...
 
+    def draw(self, logits: mx.array, lots: Sequence[Lot]) -> mx.array:
+        """For each row, the int32 argmax after temperature, top-p, min-p and Gumbel noise."""
+        ...
 
-class Ops(Products, Protocol):
+
+class Ops(RowOps, Protocol):
     """Bound to one step's batch. Arrays are [rows, ...], a row for each token of any sequence."""
 
     def add_norm(

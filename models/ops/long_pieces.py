@@ -11,6 +11,7 @@ from typing import Protocol
 import mlx.core as mx
 import numpy as np
 
+from ...cache.arrays import from_numpy_together
 from ...cache.layout import Group
 from ..kernels import attention
 from ..kernels.dialect import Dialect
@@ -49,7 +50,7 @@ def long_runs(
 def _is_tiled(piece: Piece, group: Group, dialect: Dialect) -> bool:
     """MLX's attention is the faster only where it is fused, has no mask and is mostly filled."""
     size, dtype, block = group.declared.shape[-1], group.declared.dtype, dialect.attention_block
-    if not dialect.has_tiles_for(getattr(mx, dtype)) or size % attention.TILED_HEAD_MULTIPLE:
+    if not dialect.has_tiles_for(getattr(mx, dtype)) or size not in attention.TILED_HEAD_SIZES:
         return False
     is_large = len(piece.tokens) > block // 2 and piece.end > block
     return not is_large or group.window is not None or size > WIDEST_FUSED_EVERYWHERE
@@ -76,13 +77,11 @@ class _Tiled:
             for span, cut in enumerate(read[::length])
         ]
         spans = np.repeat([len(read[::length]) for read in reads], [tile[1] for tile in tiles])
-        self._tiling = attention.Tiling(
-            pages=padded(np.concatenate([page_table(piece, number) for piece in pieces])),
-            tasks=padded(tasks),
-            bounds=padded(np.cumsum([0, *spans])),
-            task_count=len(tasks),
-            span_count=int(spans.sum()),
+        tables = np.concatenate([page_table(piece, number) for piece in pieces])
+        pages, sevens, bounds = from_numpy_together(
+            [padded(tables), padded(tasks), padded(np.cumsum([0, *spans]))]
         )
+        self._tiling = attention.Tiling(pages, sevens, bounds, len(tasks), int(spans.sum()))
 
     def attend(self, queries: mx.array, heads: Heads, pool: mx.array) -> mx.array:
         return attention.attend_in_tiles(
@@ -93,7 +92,6 @@ class _Tiled:
 class _Gathered:
     def __init__(self, piece: Piece, number: int, group: Group, kernels: Kernels) -> None:
         self._kernels, self.rows = kernels, len(piece.tokens)
-        self._table = padded(page_table(piece, number))
         size, dtype = group.declared.shape[-1], group.declared.dtype
         # In float32 that kernel would outgrow Apple's 32 KiB of group memory.
         self._insists = size in kernels.dialect.heads_fused_if_told and dtype != "float32"
@@ -103,7 +101,9 @@ class _Gathered:
         first = group.first_visible(piece.start)
         self._idle = (piece.start - first) % block, -(piece.end - first) % block
         self._key_count = piece.end - first + self._idle[1]
-        self._extent = padded([first, piece.end, self._key_count])
+        self._table, self._extent = from_numpy_together(
+            [padded(page_table(piece, number)), padded([first, piece.end, self._key_count])]
+        )
         self._mask = None
         if group.window is not None:
             keys = mx.arange(self._key_count)
@@ -115,8 +115,13 @@ class _Gathered:
         keys, values = attention.gather(
             self._kernels, queries, heads, pool, self._table, self._extent, self._key_count
         )
+        if any(self._idle):
+            before, after = (
+                mx.broadcast_to(queries[:1], (n, *queries.shape[1:])) for n in self._idle
+            )
+            queries = mx.concatenate([before, queries, after])
         output = dense_attention(
-            mx.pad(queries, [self._idle, (0, 0), (0, 0)]) if any(self._idle) else queries,
+            queries,
             keys,
             values,
             self._mask,

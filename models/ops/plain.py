@@ -11,7 +11,7 @@ from ..layers.linear import Linear
 from ..layers.rope import Rope
 from ..layers.stack import Pairs, Stack
 from ..plan import Piece
-from . import plain_delta, plain_latent
+from . import plain_delta, plain_draw, plain_latent
 from .access import Access
 from .addressing import keys_seen, visibility
 from .dense_attention import WIDEST_FUSED_EVERYWHERE, dense_attention
@@ -24,12 +24,13 @@ from .interface import (
     DeltaHeads,
     Heads,
     LatentHeads,
+    Lot,
     Norm,
     Routing,
 )
 
 
-class PlainProducts:
+class PlainRowOps:
     def activate(self, gate_up: mx.array, activation: Activation) -> mx.array:
         gate, up = mx.split(gate_up.astype(mx.float32), 2, axis=-1)
         opening = gate
@@ -49,8 +50,11 @@ class PlainProducts:
     ) -> mx.array:
         return self.activate(stack(x, pairs), activation) if activation else stack(x, pairs)
 
+    def draw(self, logits: mx.array, lots: Sequence[Lot]) -> mx.array:
+        return plain_draw.draw(logits, lots)
 
-class PlainOps(PlainProducts):
+
+class PlainOps(PlainRowOps):
     access_type = Access
 
     def __init__(self, pieces: Sequence[Piece], pools: Pools) -> None:

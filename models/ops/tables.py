@@ -4,23 +4,28 @@ Attention takes one of two roads. Rows of short pieces read the pages where they
 spans of about equal length so that a ragged batch loads the GPU evenly. A long piece goes to the
 matrix units, as long_pieces.py arranges. Short pieces must come first.
 
-A step that checks drafts has a few rows for each sequence. With `shares_keys` those rows are cut at
-the same tokens and go to the warps of one thread group, so that one fetch from memory serves all.
-
 The arrays' shapes depend only on the row count and on a power of two, so few shapes get compiled.
 """
 
 from collections.abc import Sequence
-from typing import NotRequired, TypedDict
+from typing import Any, TypedDict, cast
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ...cache.arrays import from_numpy_together
 from ...cache.layout import FixedState, Group, Layout, PagedRows
-from ..kernels.library import WARPS
 from ..plan import Piece
-from .addressing import NO_PAGE, entry_columns, fixed_pages, page_table, power_of_two_above, slots
+from .addressing import (
+    NO_PAGE,
+    Indexes,
+    entry_columns,
+    fixed_pages,
+    page_table,
+    power_of_two_above,
+    slots,
+)
 
 SPARE_SPANS = 128  # Beyond one for each row.
 _SPAN_MULTIPLE = 64
@@ -38,7 +43,6 @@ class AttentionTables(TypedDict):
     pages: mx.array  # The short pieces' page tables, end to end.
     spans: mx.array  # Fours: row, where its page table starts, first token, end.
     bounds: mx.array  # Row r owns spans bounds[r] to bounds[r + 1].
-    order: NotRequired[mx.array]  # With `shares_keys`, the span that each warp takes.
 
 
 class VectorTables(TypedDict):
@@ -65,23 +69,25 @@ class Tables(TypedDict):
     fixed: dict[str, FixedTables]
 
 
+_KINDS = "attention", "vectors", "fixed"
+_OnHost = dict[str, Any]  # Any of the above, with NumPy's arrays for MLX's.
+
+
 def is_long(piece: Piece) -> bool:
     return len(piece.tokens) > _SHORT_ROWS and len(piece.tokens) * piece.end > _SHORT_READS
 
 
-def padded(values: ArrayLike, length: int = 0, fill: int = 0) -> mx.array:
+def padded(values: ArrayLike, length: int = 0, fill: int = 0) -> Indexes:
     flat = np.ravel(values)
     array = np.full(max(length, len(flat), _SMALLEST_INPUT), fill, np.int32)
     array[: len(flat)] = flat
-    return mx.array(array)
+    return array
 
 
-def build_tables(
-    pieces: Sequence[Piece], layout: Layout, rows: int, *, shares_keys: bool = False
-) -> Tables:
+def build_tables(pieces: Sequence[Piece], layout: Layout, rows: int) -> Tables:
     """`rows` may exceed the pieces' own; the rest are padding that reads and writes nothing."""
     positions = [at for piece in pieces for at in range(piece.start, piece.end)]
-    tables = Tables(positions=padded(positions, rows), attention={}, vectors={}, fixed={})
+    tables: _OnHost = {"positions": padded(positions, rows), **{kind: {} for kind in _KINDS}}
     for number, group in enumerate(layout.groups):
         match group.declared:
             case FixedState():
@@ -89,12 +95,16 @@ def build_tables(
             case PagedRows(shape=(_,), tokens_per_row=rate):
                 tables["vectors"][str(number)] = _vector_tables(pieces, number, rate, rows)
             case PagedRows():
-                found = _attention_tables(pieces, number, group, rows, shares_keys=shares_keys)
-                tables["attention"][str(number)] = found
-    return tables
+                tables["attention"][str(number)] = _attention_tables(pieces, number, group, rows)
+    owners = [tables, *(own for kind in _KINDS for own in tables[kind].values())]
+    places = [(own, key) for own in owners for key in own if isinstance(own[key], np.ndarray)]
+    arrays = from_numpy_together([own[key] for own, key in places])
+    for (own, key), array in zip(places, arrays, strict=True):
+        own[key] = array
+    return cast(Tables, tables)
 
 
-def _fixed_tables(pieces: Sequence[Piece], number: int, group: Group, rows: int) -> FixedTables:
+def _fixed_tables(pieces: Sequence[Piece], number: int, group: Group, rows: int) -> _OnHost:
     runs: list[tuple[int, int, int]] = []
     saves: list[int] = []
     for piece in pieces:
@@ -104,27 +114,25 @@ def _fixed_tables(pieces: Sequence[Piece], number: int, group: Group, rows: int)
     runs += [(spare, 1, NO_PAGE) for spare in range(len(saves), rows)]
     # An empty run for each draft, so that a compiled step's shapes depend on its rows alone.
     room = len(runs) + sum(piece.drafts for piece in pieces)
-    return FixedTables(runs=padded(runs, 3 * room), saves=padded(saves, rows, fill=NO_PAGE))
+    return {"runs": padded(runs, 3 * room), "saves": padded(saves, rows, fill=NO_PAGE)}
 
 
-def _vector_tables(pieces: Sequence[Piece], number: int, rate: int, rows: int) -> VectorTables:
+def _vector_tables(pieces: Sequence[Piece], number: int, rate: int, rows: int) -> _OnHost:
     lengths = [len(page_table(piece, number)) for piece in pieces]
     starts = np.repeat(np.cumsum([0, *lengths[:-1]]), [len(piece.tokens) for piece in pieces])
-    return VectorTables(
-        pages=_page_tables(pieces, number),
-        starts=padded(starts, rows, fill=-1),
-        columns=entry_columns(pieces, rate) if rate > 1 else 0,
-    )
+    return {
+        "pages": _page_tables(pieces, number),
+        "starts": padded(starts, rows, fill=-1),
+        "columns": entry_columns(pieces, rate) if rate > 1 else 0,
+    }
 
 
-def _page_tables(pieces: Sequence[Piece], number: int) -> mx.array:
+def _page_tables(pieces: Sequence[Piece], number: int) -> Indexes:
     pages = np.frombuffer(b"".join(piece.tables[number] for piece in pieces), np.int32)
     return padded(pages, max(_SMALLEST_PAGE_TABLE, power_of_two_above(len(pages))))
 
 
-def _attention_tables(
-    pieces: Sequence[Piece], number: int, group: Group, rows: int, *, shares_keys: bool
-) -> AttentionTables:
+def _attention_tables(pieces: Sequence[Piece], number: int, group: Group, rows: int) -> _OnHost:
     written = [slots(page_table(piece, number), group, piece.start, piece.end) for piece in pieces]
     short = [piece for piece in pieces if not is_long(piece)]
     reads: list[tuple[int, int, int]] = []
@@ -136,27 +144,18 @@ def _attention_tables(
         table_start += len(page_table(piece, number))
 
     short_rows = rows - sum(len(piece.tokens) for piece in pieces if is_long(piece))
-    # A span that has one warp, and not a group, must be that much shorter to keep the GPU as busy.
-    spare = SPARE_SPANS * WARPS if shares_keys else SPARE_SPANS
-    # Cuts that do not start from a row's first token can leave it a part at either end.
-    room = spare + (WARPS * -(-2 * short_rows // WARPS) if shares_keys else short_rows)
     total = sum(end - first for _, first, end in reads)
-    length = -(-total // (spare * _SPAN_MULTIPLE)) * _SPAN_MULTIPLE
+    length = -(-total // (SPARE_SPANS * _SPAN_MULTIPLE)) * _SPAN_MULTIPLE
     spans: list[int] = []
     bounds = [0]
     for row, (table_start, first, end) in enumerate(reads):
-        for cut in range(first - first % length if shares_keys else first, end, length):
-            spans += (row, table_start, max(cut, first), min(cut + length, end))
+        for cut in range(first, end, length):
+            spans += (row, table_start, cut, min(cut + length, end))
         bounds.append(len(spans) // 4)
 
-    tables = AttentionTables(
-        slots=padded(np.concatenate(written), rows, fill=-1),
-        pages=_page_tables(short, number),
-        spans=padded(spans, 4 * room),
-        bounds=padded(bounds, short_rows + 1, fill=bounds[-1]),
-    )
-    if shares_keys:
-        # By sequence, then by tokens. The spans after the last real one are empty.
-        order = np.lexsort((spans[2::4], spans[1::4]))
-        tables["order"] = padded(np.concatenate([order, np.arange(len(order), room)]))
-    return tables
+    return {
+        "slots": padded(np.concatenate(written), rows, fill=-1),
+        "pages": _page_tables(short, number),
+        "spans": padded(spans, 4 * (SPARE_SPANS + short_rows)),
+        "bounds": padded(bounds, short_rows + 1, fill=bounds[-1]),
+    }

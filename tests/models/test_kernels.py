@@ -1,6 +1,7 @@
 """Each kernel against its plain version: on the GPU, or as Metal text on the stand-in."""
 
 import dataclasses
+import itertools
 from array import array
 from functools import partial
 
@@ -21,7 +22,7 @@ from treadle.models.kernels.dialect import METAL
 from treadle.models.kernels.library import Kernels
 from treadle.models.load import load_model
 from treadle.models.ops import dense_attention
-from treadle.models.ops.interface import GELU, SILU, Activation, Norm, Routing
+from treadle.models.ops.interface import GELU, SILU, Activation, Lot, Norm, Routing
 from treadle.models.ops.plain import PlainOps
 from treadle.models.plan import Piece
 from treadle.scheduler.diagnosis import random_model
@@ -72,6 +73,19 @@ def test_routing_breaks_ties_as_the_plain_version_does(routing, shared):
     assert rowwise.route(kernels(), logits * mx.nan, routing)[0].max() < routing.experts
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(5000, "bfloat16"), (37, "float32")])
+def test_draws_equal_those_of_a_full_sort(width, dtype):
+    settings = list(itertools.product((0, 1e-5, 0.7, 30), (0, 0.02, 0.6, 1), (0, 0.4)))
+    lots = [Lot(*each, key=7**22 * (1 + n) % 2**64) for n, each in enumerate(settings)]
+    logits = mx.round(noise((len(lots), width), dtype) * 16) / 4  # With ties.
+    logits = mx.where(noise(logits.shape, dtype, 1) > 0.5, -mx.inf, logits)
+    assert rowwise.draw(kernels(), logits, lots).tolist() == plain_ops().draw(logits, lots).tolist()
+    # The next step looks these up before the host has seen that they are worthless.
+    for broken in (mx.nan, mx.inf, -mx.inf):
+        picks = rowwise.draw(kernels(), mx.full(logits.shape, broken, logits.dtype), lots)
+        assert 0 <= picks.min() <= picks.max() < width
+
+
 @pytest.mark.parametrize(
     ("queries", "kv", "size", "dtype", "style"),
     [
@@ -93,6 +107,16 @@ def test_routing_breaks_ties_as_the_plain_version_does(routing, shared):
 def test_attention_in_real_head_shapes(queries, kv, size, dtype, style):
     extents = [(0, 1), (15, 1), (16, 1), (200, 1), (62, 4)]
     check_attention(extents, queries, kv, size, dtype, kernels(), padding=3, **style)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "style"),
+    [("float32", {}), ("bfloat16", {"window": 40, "sinks": True, "kv_bits": 8})],
+)
+def test_rows_of_drafts_stay_causal(dtype, style):
+    # From the start, across a cut, with a window that leaves a cut, alone, and over many spans.
+    extents = [(0, 3), (60, 8), (100, 8), (16, 1), (700, 2)]
+    check_attention(extents, 3, 1, 64, dtype, kernels(), padding=2, **style)
 
 
 def test_one_row_alone():
@@ -197,7 +221,7 @@ def test_sound_kernels_are_chosen(monkeypatch):
         ("qwen3", "sum += float(before.at[i]);", "", "add_norm"),
         ("qwen3", "+ UP_OFFSET)", "+ 0.1f)", "project"),
         ("qwen3", "low * cosine - high * sine", "low * cosine + high * sine", "write of attend"),
-        ("qwen3", "weight[h] *= fade;", "", "^attend"),
+        ("qwen3", "weight[h] * fade + own", "weight[h] + own", "^attend"),
         ("qwen3", "value = from[KV * PACKS + pack];", "value = key;", "^attend"),
         ("qwen3", "= slots[group_x];", "= slots[group_x] < 0 ? 0 : slots[group_x];", "padded att"),
         (
@@ -213,6 +237,7 @@ def test_sound_kernels_are_chosen(monkeypatch):
             "start = MAX(float(token_starts[group_x]), 0.0f), p",
             "padded",
         ),
+        ("qwen3", "top_p * above", "above", "^draw"),
         ("qwen3_next", "T(recent[i][t])", "T(recent[i][0])", "write of delta_net"),
         ("qwen3_next", "* z * SIGMOID(z)", "* z", "^delta_net"),
         ("qwen3_next", "expert = winner;", "expert = pick;", "route"),

@@ -10,7 +10,7 @@ from treadle.models.families.deepseek_v4.storage import respell
 from treadle.models.layers.linear import Joined, QuantizedMatrix
 from treadle.models.layers.rope import Rope
 from treadle.models.load import build_model, load_model
-from treadle.models.ops.plain import PlainProducts
+from treadle.models.ops.plain import PlainRowOps
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_tied_model_uses_the_files_own_head_only_if_it_differs(name, prefix):
     same, flipped = with_head(mx.arange(320)), with_head(319 - mx.arange(320))
     assert same.head is same.embedding
     hidden = mx.random.normal((1, 64))
-    got, expected = (model.logits(hidden, PlainProducts()) for model in (flipped, same))
+    got, expected = (model.logits(hidden, PlainRowOps()) for model in (flipped, same))
     np.testing.assert_allclose(got, expected[:, ::-1], atol=1e-5)
 
 

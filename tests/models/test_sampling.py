@@ -8,6 +8,8 @@ import pytest
 
 from treadle.models import sampling
 from treadle.models.cutoffs import keep_top_k, keep_top_p
+from treadle.models.ops import plain_draw
+from treadle.models.ops.plain import PlainRowOps
 from treadle.models.plan import Draw, Sampling
 from treadle.models.sampling import Row, Scores, pick
 
@@ -18,7 +20,7 @@ DRAWS = 20_000
 
 def picks(logits, rows, last_token=0):
     batch = mx.broadcast_to(mx.array(logits, mx.float32), (len(rows), len(logits)))
-    return pick(batch, rows, mx.full(len(rows), last_token, mx.int32)).tolist()
+    return pick(batch, rows, mx.full(len(rows), last_token, mx.int32), PlainRowOps()).tolist()
 
 
 def assert_distribution(tokens, weights):
@@ -109,14 +111,32 @@ def test_cutoffs_keep_what_a_full_sort_keeps(top_k, top_p, step):
 
 
 @pytest.mark.parametrize("width", [16, 13])
-def test_a_mask_rules_out_tokens_of_its_own_row_compiled_or_not(monkeypatch, width):
+def test_a_mask_rules_out_tokens_of_its_own_row(width):
     logits, masks = mx.ones((3, width)), {0: bytes([0b101]), 2: bytes([0, 0b10000, 0xFF])}
-    for mask in (sampling._mask, sampling._compiled_mask):
-        monkeypatch.setattr(sampling, "_mask", mask)
-        allowed = [
-            np.flatnonzero(row == 1).tolist() for row in np.array(sampling.restrict(logits, masks))
-        ]
-        assert allowed == [[0, 2], list(range(width)), [12]]
+    rows = np.array(sampling.restrict(logits, masks))
+    assert [np.flatnonzero(row == 1).tolist() for row in rows] == [[0, 2], [*range(width)], [12]]
+
+
+def test_the_rules_that_a_gpu_compiles_give_the_same_compiled(monkeypatch):
+    draw = Draw(Sampling(repetition_penalty=2, presence_penalty=9), 1, array("i", [1, 3]).tobytes())
+
+    def results():
+        masked = sampling.restrict(mx.ones((1, 13)), {0: bytes([5, 16])})
+        return masked.tolist(), picks(LOGITS + 0.5, [Row(draw, 3)], last_token=5)
+
+    plain = results()
+    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+    assert results() == plain
+    assert plain[1] == [1]
+
+
+def test_the_noise_of_neighbouring_tokens_positions_and_seeds_is_unrelated():
+    rows = [Row(Draw(Sampling(temperature=1, seed=n % 2), 1), n // 2) for n in range(4)]
+    noise = np.array(plain_draw._gumbel(list(map(sampling._lot, rows)), 2**16 + 1), np.float64)
+    uniform = np.exp(-np.exp(-noise))
+    assert_distribution((uniform.ravel() * 64).astype(int), np.ones(64))
+    related = np.corrcoef(np.concatenate([uniform[:, 1:], uniform[:, :-1]])) - np.eye(8)
+    assert np.abs(related).max() < 4.5 / 2**8
 
 
 def test_scores_are_log_probabilities_in_order():

@@ -11,9 +11,9 @@ from treadle.models import kernel_check
 from treadle.models.kernels.library import Kernels
 from treadle.models.layers.linear import DenseMatrix, Format, QuantizedMatrix
 from treadle.models.layers.stack import DenseStack, Pairs, QuantizedStack
-from treadle.models.ops.fused import FusedProducts
+from treadle.models.ops.fused import FusedRowOps
 from treadle.models.ops.interface import GELU, SILU, Activation
-from treadle.models.ops.plain import PlainProducts
+from treadle.models.ops.plain import PlainRowOps
 from treadle.scheduler.diagnosis import PROBES, random_model
 
 
@@ -28,7 +28,9 @@ def weights_for(shape, dtype, bits, group_size=64):
     arrays = packed, *rest = mx.quantize(values, **form)
     exact = mx.dequantize(packed, *(each.astype(mx.float32) for each in rest), **form)
     weights = (
-        QuantizedMatrix(arrays, form, None) if len(shape) == 2 else QuantizedStack(arrays, form)
+        QuantizedMatrix(arrays, form, values.dtype)
+        if len(shape) == 2
+        else QuantizedStack(arrays, form)
     )
     return weights, exact
 
@@ -37,12 +39,12 @@ def weights_for(shape, dtype, bits, group_size=64):
 def products(monkeypatch):
     monkeypatch.setattr(mx, "quantized_matmul", None)
     monkeypatch.setattr(mx, "gather_qmm", None)
-    return FusedProducts(kernels(with_tiles=True))
+    return FusedRowOps(kernels(with_tiles=True))
 
 
 def finished(exact, activation, dtype):
     exact = exact.astype(getattr(mx, dtype))
-    return PlainProducts().activate(exact, activation) if activation else exact
+    return PlainRowOps().activate(exact, activation) if activation else exact
 
 
 @pytest.mark.parametrize(
@@ -52,7 +54,7 @@ def finished(exact, activation, dtype):
         ((9, 32), 40, 512, "float16", 16, 0, SILU),
         ((2, 7), 48, 2112, "bfloat16", 4, 64, GELU),
         ((27,), 4100, 64, "bfloat16", 4, 32, None),
-        ((4,), 22, 384, "float16", 8, 128, Activation(slope=1.702, limit=1, up_offset=1)),
+        ((4, 70), 22, 384, "float16", 8, 128, Activation(slope=1.702, limit=1, up_offset=1)),
     ],
 )
 def test_a_few_rows_times_a_matrix(
@@ -75,14 +77,30 @@ def test_rows_times_their_experts(products, bits, activation):
     assert_close(got, finished(expected, activation, "bfloat16"), "bfloat16")
 
 
+def test_sorted_rows_times_their_experts(products):
+    stack, exact = weights_for((6, 20, 128), "bfloat16", 4)
+    # Several runs in a block, a run over two blocks, an expert with no row, and a part of a block.
+    experts = mx.array([0] + [1] * 9 + [3] * 40 + [4] * 14 + [5] * 3, mx.uint32)
+    x = noise((len(experts), 1, 128), "bfloat16", 1)
+    expected = x.astype(mx.float32) @ exact[experts].swapaxes(-1, -2)
+    got = products.project_pairs(x, stack, Pairs(experts, None), SILU)
+    assert_close(got, finished(expected, SILU, "bfloat16"), "bfloat16")
+
+
+def test_many_rows_meet_expanded_weights(products):
+    matrix, _ = weights_for((16, 64), "bfloat16", 4)
+    x = noise((97, 64), "bfloat16", 1)
+    assert_close(products.project(x, matrix), x @ matrix.rows(slice(None)).T, "bfloat16")
+
+
 @pytest.mark.parametrize(
     ("queries", "kv", "size", "dtype", "style"),
     [
         (2, 1, 128, "bfloat16", {}),
-        (3, 3, 64, "float16", {"window": 250, "sinks": True}),
+        (2, 2, 64, "float16", {"window": 250, "sinks": True}),
         (2, 1, 256, "bfloat16", {"window": 7}),
         (1, 1, 512, "bfloat16", {"window": 40}),
-        (2, 2, 192, "bfloat16", {"kv_bits": 8, "window": 90}),
+        (5, 1, 64, "bfloat16", {"kv_bits": 8, "window": 90}),
     ],
 )
 def test_long_pieces_in_tiles(monkeypatch, queries, kv, size, dtype, style):
@@ -101,8 +119,8 @@ def test_tiled_pieces_on_both_sides_of_a_gathered_one(monkeypatch):
 @pytest.mark.parametrize(
     ("probe", "old", "new", "complaint"),
     [
-        ("attention", "rows - 1);\n  inputs", "0) % 8;\n  inputs", "project of a few"),
-        ("delta net and experts", "long(experts[group_y])", "0", "project_pairs of a few"),
+        ("attention", "? b * 8 + line :", "? line :", "project of a few"),
+        ("delta net and experts", "= sources[first]", "= 0", "project_pairs of a few"),
         ("attention", "* SCALE : LOWEST", ": LOWEST", "^attend"),
     ],
 )

@@ -8,9 +8,11 @@ from support.checkpoints import FIXTURES, folder_of
 from support.drafters import FAST, drafter_folder
 from support.engines import DEVICE, engine_for, run, tokens_of
 from treadle.models import device, sampling
+from treadle.models.drafters.base import Drafter
 from treadle.models.grammar import Grammars
 from treadle.models.kernel_check import KernelMismatchError
 from treadle.models.kernels.dialect import METAL
+from treadle.models.ops import plain_draw
 from treadle.scheduler import startup
 from treadle.scheduler.jobs import Submit
 from treadle.scheduler.messages import Load
@@ -23,8 +25,8 @@ def test_warming_up_meets_drafts_each_cutoff_and_each_class_of_rows(monkeypatch,
     engine = engine_for(folder_of("llama"), FAST, draft=draft, depth=2, grammars=grammars)
     launch = engine.runner.launch
     monkeypatch.setattr(engine.runner, "launch", lambda plan: plans.append(plan) or launch(plan))
-    for name in ("keep_top_k", "keep_top_p"):
-        monkeypatch.setattr(sampling, name, lambda x, *_, name=name: cutoffs.add(name) or x)
+    for module, name in ((sampling, "keep_top_k"), (plain_draw, "keep_top_p")):
+        monkeypatch.setattr(module, name, lambda x, *_, name=name: cutoffs.add(name) or x)
     warm_up(engine, 40)
     rows = {sum(len(piece.tokens) for piece in plan.pieces) for plan in plans}
     assert all(rows & {*range(low, high)} for low, high in ((2, 8), (8, 17), (17, 33), (33, 99)))
@@ -34,8 +36,8 @@ def test_warming_up_meets_drafts_each_cutoff_and_each_class_of_rows(monkeypatch,
 
 
 def test_a_fault_in_draftings_kernels_costs_only_drafting(monkeypatch):
-    def check(model, kernels, *, kv_bits, shares_keys):
-        if shares_keys:
+    def check(model, kernels, *, kv_bits):
+        if isinstance(model, Drafter):
             raise KernelMismatchError("attend differs")
 
     gpu = dataclasses.replace(DEVICE, dialect=METAL)

@@ -28,9 +28,9 @@ def watch_drafts(monkeypatch, change=lambda drafts, rows: drafts):
     """Returns a list that gets each pass's logits. `change` may put other drafts in their place."""
     seen, pick_draft = [], runner.pick_draft
 
-    def picked(logits, rows):
+    def picked(logits, rows, ops):
         seen.append(logits)
-        drafts = pick_draft(logits, rows)
+        drafts = pick_draft(logits, rows, ops)
         return drafts * 0 + mx.array(change(drafts.tolist(), rows))
 
     monkeypatch.setattr(runner, "pick_draft", picked)

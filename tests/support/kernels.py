@@ -86,9 +86,7 @@ def check_attention(extents, queries, kv, size, dtype, library, padding=0, **sty
     rows = sum(length for _, length in extents)
     qkv = noise((rows + padding, (queries + heads.projections * kv + 1) * size), dtype)
     ours, theirs = (pools_for(pieces, pages, layout, dtype) for _ in range(2))
-    tables = build_tables(
-        pieces, layout, rows + padding, shares_keys=style.get("shares_keys", False)
-    )
+    tables = build_tables(pieces, layout, rows + padding)
     fused = FusedOps(library, layout, ours.arrays, tables, [p for p in pieces if is_long(p)])
     got = fused.attend(qkv, heads)
     expected = PlainOps(pieces, theirs).attend(qkv[:rows], heads)

@@ -25,11 +25,11 @@ ATTRIBUTES = {
 }
 # A type is written with its * or & attached, and an operator with a space on each side.
 POINTER = re.compile(r"(\w+ )?(?:const )?\b\w+(?:<[^<>]*>)?[*&][ )]")
-ADDRESS_SPACE = re.compile(r"(DEVICE|SHARED|device|constant|threadgroup) ")
+ADDRESS_SPACE = re.compile(r"(DEVICE|SHARED|SHARED_POINTER|device|constant|threadgroup) ")
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-U_FORTIFY_SOURCE"]
 KERNEL_FLAGS = [
     *("-O1", "-nostdlib", "-fvisibility=hidden", "-fno-gnu-unique", "-fno-exceptions"),
-    *("-fno-strict-aliasing", "-Wno-attributes", "-Wno-unknown-pragmas"),
+    *("-fno-threadsafe-statics", "-fno-strict-aliasing", "-Wno-attributes", "-Wno-unknown-pragmas"),
     *("-fsanitize=alignment,bounds,signed-integer-overflow", "-fsanitize-undefined-trap-on-error"),
 ]
 

@@ -60,6 +60,10 @@ inline float simd_shuffle_xor(float x, ushort mask, int line = __builtin_LINE())
   return all[stand_in::current % stand_in::LANES ^ mask];
 }
 
+inline float simd_shuffle(float x, ushort lane, int line = __builtin_LINE()) {
+  return stand_in::exchange(x, line)[lane];
+}
+
 inline float simd_sum(float x, int line = __builtin_LINE()) {
   const float* all = stand_in::exchange(x, line);
   float sum = 0;

@@ -27,6 +27,7 @@ Pack<E, 8> narrowed(Pack<float, 8> wide) {
 }
 
 #define START_LOADS()
+#define SHARED_POINTER
 
 template <typename P>
 P streamed(const DEVICE P* from) {
