@@ -23,6 +23,7 @@ from treadle.daemon.errors import UserError
 
 # Every weight is read in every step, and every layer keeps all of its keys and values.
 _DENSE = ("llama", "qwen2", "qwen3")
+_SHARED_SETTING = re.compile("MLX_.*(SIZE|CHECK|GRAPHS)")
 
 
 class Machine(Struct, frozen=True):
@@ -31,7 +32,7 @@ class Machine(Struct, frozen=True):
     memory_bytes: int
     copy_bytes_per_second: float  # Read plus written.
     mlx: str
-    mlx_settings: dict[str, str]  # The sizes of MLX's caches, as treadle's workers set them.
+    mlx_settings: dict[str, str]  # MLX's caches and graphs, as treadle's workers set them.
 
     @property
     def name(self) -> str:
@@ -96,9 +97,7 @@ def survey() -> Machine:
 
     rate = 2 * size * passes / statistics.median(seconds_for(copy, 7))
     card = str(mx.device_info()["device_name"]) if device.dialect else None
-    settings = {
-        key: value for key, value in os.environ.items() if re.match("MLX_.*(SIZE|CHECK)$", key)
-    }
+    settings = {key: value for key, value in os.environ.items() if _SHARED_SETTING.fullmatch(key)}
     return Machine(card, _processor(), device.memory_bytes, rate, mx.__version__, settings)
 
 

@@ -119,7 +119,7 @@ class _ComparedOps:
         evaluate(got)
         expected = getattr(_plain_ops(self._pieces, theirs, self._ours), name)(*arguments)
         _compare_call(name, (got, self._ours), (expected, theirs), arguments[0].dtype)
-        if name.startswith("project") and self._kernels.dialect.tiles:
+        if name.startswith("project") and product.operands_for(self._kernels, *arguments[:2]):
             self._check_few_rows(name, arguments, expected)
         if states and self._calls[kind] == 1:
             self._check_padding(name, arguments, before)
@@ -233,7 +233,7 @@ def _compare(what: str, got: mx.array, expected: mx.array, dtype: mx.Dtype) -> N
 def _hold_within(tolerance: float, what: str, got: mx.array, expected: mx.array) -> None:
     got, expected = got.astype(mx.float32), expected.astype(mx.float32)
     sizes = mx.linalg.norm(mx.where(expected > LOWEST, expected, 0), axis=-1)
-    errors = mx.linalg.norm(got - expected, axis=-1)
+    errors = mx.linalg.norm(mx.where(got == expected, 0, got - expected), axis=-1)  # Infinities.
     if not mx.all(errors <= tolerance * sizes).item():  # Also true of a NaN.
         worst = mx.max(errors / mx.maximum(sizes, 1e-30)).item()
         raise KernelMismatchError(f"{what} differs from its plain version by {worst:.2g}")

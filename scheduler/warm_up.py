@@ -11,12 +11,16 @@ _GRAMMAR = "start: /[a-z]+/"
 _GREEDY = Sampling()
 _TOP_K = Sampling(temperature=1, top_k=8, top_p=0.9, presence_penalty=1, logit_bias={0: 100})
 _TOP_P = Sampling(temperature=1, top_p=0.9)
-# Each is a batch and its prompts' length. CUDA compiles a quantized product anew for 8 to 16 rows,
-# to 32 and above, so the last has 8 rows as it decodes and 24 as it prefills or checks drafts.
+_PENALTY = Sampling(frequency_penalty=1)
+# Each is a batch and its prompts' length. A bias widens the logits, so the rules after it also run
+# without one. MLX on CUDA compiles a quantized product anew for 8 to 16 rows, to 32 and above, so
+# the last has 8 rows as it decodes and 24 as it prefills or checks drafts.
 _BATCHES = (
     ([_GREEDY], _LONG_PROMPT),
     ([_TOP_K], _LONG_PROMPT),
     ([_GREEDY, _TOP_K], _LONG_PROMPT),
+    ([_TOP_P], 3),
+    ([_PENALTY], 3),
     ([_TOP_K, _TOP_P] * 4, 3),
 )
 

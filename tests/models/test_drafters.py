@@ -22,9 +22,10 @@ from support.drafters import (
     first_drafts,
     steer_drafts,
 )
-from support.engines import OPERATIONS, engine_for, model_for, run, tokens_of
+from support.engines import ON_GPU, OPERATIONS, engine_for, kernels, model_for, run, tokens_of
 from treadle.models.checkpoint.folder import CheckpointError, read_json
 from treadle.models.drafters.lookup import Lookup
+from treadle.models.kernel_check import check_kernels
 from treadle.models.plan import Sampling
 from treadle.scheduler.jobs import Submit
 
@@ -213,3 +214,9 @@ def test_a_lookup_finds_its_place_in_a_text_longer_than_it_searches():
     lookup = Lookup(tokens)
     tokens += tokens[10_000:10_003]
     assert (lookup.catch_up(), lookup.guesses(4)) == ([], tokens[10_003:10_007])
+
+
+def test_the_load_check_passes_logits_that_centroids_rule_out():
+    folder = drafter_folder("assistant-centroids")
+    model = model_for(folder_of("gemma4-shared"), "fused", folder)
+    check_kernels(model, kernels(), compiled=ON_GPU)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from support.checkpoints import folder_of
 from support.drafters import drafter_folder, drafter_reference
-from support.engines import DEVICE, engine_for, model_for, run
+from support.engines import engine_for, model_for, run
 from treadle.cache.layout import Layout
 from treadle.cache.pools import Pools
 from treadle.models import runner
@@ -41,13 +41,13 @@ def plans_for(target, draft):
 
 def graph_of(model, plans):
     """For steps that are queued together: MLX's nodes, the pools' names, and the kernels asked."""
-    dialect, launches, nodes = DEVICE.dialect or METAL, [], []
+    launches, nodes = [], []
 
     def counting(*arguments, **keywords):
-        kernel = dialect.compiler(*arguments, **keywords)
+        kernel = METAL.compiler(*arguments, **keywords)
         return lambda **options: launches.append(kernel) or kernel(**options)
 
-    kernels = Kernels(dataclasses.replace(dialect, compiler=counting))
+    kernels = Kernels(dataclasses.replace(METAL, compiler=counting))
     pools = Pools(Layout(model.states))
 
     def steps(*arrays):

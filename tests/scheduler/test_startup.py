@@ -2,12 +2,13 @@
 
 import dataclasses
 
+import mlx.core as mx
 import pytest
 
 from support.checkpoints import FIXTURES, folder_of
 from support.drafters import FAST, drafter_folder
 from support.engines import DEVICE, engine_for, run, tokens_of
-from treadle.models import device, sampling
+from treadle.models import device, runner, sampling
 from treadle.models.drafters.base import Drafter
 from treadle.models.grammar import Grammars
 from treadle.models.kernel_check import KernelMismatchError
@@ -33,6 +34,20 @@ def test_warming_up_meets_drafts_each_cutoff_and_each_class_of_rows(monkeypatch,
     assert cutoffs == {"keep_top_k", "keep_top_p"}
     assert any(plan.needs_masks for plan in plans)
     assert engine.scheduler.occupancy.accepted_tokens > 0
+
+
+def test_warming_up_meets_penalties_and_draws_in_both_types_of_logits(monkeypatch):
+    met = set()
+
+    def watch(module, name):
+        work = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda x, *r: met.add((name, x.dtype)) or work(x, *r))
+
+    watch(sampling, "_penalised")
+    watch(plain_draw, "draw")
+    monkeypatch.setattr(runner, "pick", lambda x, *r: sampling.pick(x.astype(mx.bfloat16), *r))
+    warm_up(engine_for(folder_of("llama"), FAST, grammars=Grammars(FIXTURES / "tokenizer")), 40)
+    assert met == {(n, t) for n in ("_penalised", "draw") for t in (mx.bfloat16, mx.float32)}
 
 
 def test_a_fault_in_draftings_kernels_costs_only_drafting(monkeypatch):
