@@ -8,6 +8,7 @@ import pytest
 from support.engines import kernels
 from support.kernels import assert_close, check_attention, noise, sabotage
 from treadle.models import kernel_check
+from treadle.models.kernels import product
 from treadle.models.kernels.library import Kernels
 from treadle.models.layers.linear import DenseMatrix, Format, QuantizedMatrix
 from treadle.models.layers.stack import DenseStack, Pairs, QuantizedStack
@@ -65,6 +66,24 @@ def test_a_few_rows_times_a_matrix(
         x = noise((count, inputs), dtype, count)
         expected = finished(x.astype(mx.float32) @ exact.T, activation, dtype)
         assert_close(products.project(x, matrix, activation), expected, dtype)
+
+
+@pytest.mark.parametrize("threshold", ["_PLENTY_OF_LINES", "_FEWEST_GROUPS"])
+@pytest.mark.parametrize(("bits", "activation"), [(16, SILU), (8, None), (4, GELU)])
+def test_the_cuts_for_large_matrices(monkeypatch, products, threshold, bits, activation):
+    monkeypatch.setattr(product, threshold, 1)
+    matrix, exact = weights_for((106, 1184), "float16", bits, 32)
+    x = noise((19, 1184), "float16", 1)
+    expected = finished(x.astype(mx.float32) @ exact.T, activation, "float16")
+    assert_close(products.project(x, matrix, activation), expected, "float16")
+
+
+def test_a_row_of_nans_spoils_no_other(products):
+    matrix, _ = weights_for((20, 192), "bfloat16", 4)
+    x = noise((5, 192), "bfloat16", 1)
+    spoilt = products.project(mx.concatenate([x, x[:1] * mx.nan]), matrix)
+    assert mx.array_equal(spoilt[:5], products.project(x, matrix))
+    assert mx.isnan(spoilt[5]).all()
 
 
 @pytest.mark.parametrize(("bits", "activation"), [(16, None), (4, GELU)])
