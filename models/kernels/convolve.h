@@ -24,7 +24,7 @@ EACH_CHANNEL if (own_first < end) {
                                     : 0.0f;
   }
 }
-BARRIER();
+DEVICE_BARRIER();
 
 for (long row = own_first; row < own_end; row++) {
   float results[OWN], squares = 0.0f;

@@ -1,5 +1,10 @@
 // A group is WARPS warps of 32 lanes. LANE_ operations span a warp; all its lanes must take part.
 
+// Orders a group's use of device memory, for which Metal's plain barrier makes no promise.
+#ifndef DEVICE_BARRIER
+#define DEVICE_BARRIER() BARRIER()
+#endif
+
 // Finite, so that subtracting it from itself gives no NaN.
 #define LOWEST (-1e30f)
 

@@ -3,6 +3,7 @@
 #define BFLOAT bfloat16_t
 #define SHARED threadgroup
 #define BARRIER() threadgroup_barrier(mem_flags::mem_threadgroup)
+#define DEVICE_BARRIER() threadgroup_barrier(mem_flags::mem_device)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define EXP(x) metal::fast::exp(x)
 #define LOG(x) metal::precise::log(x)

@@ -277,6 +277,7 @@ def test_a_kernel_that_does_not_compile_gives_way_to_plain_operations(monkeypatc
             "if (simdgroup_index_in_threadgroup) threadgroup_barrier(mem_flags::mem_threadgroup);",
             "barrier",
         ),
+        ("out[0] = 1; BARRIER(); out[1] = out[0];", "orders only group memory"),
         ("float* p = out; *p = 1;", "address space"),
         ("const float& x = out[1]; out[0] = x;", "address space"),
         ("out[8] = 1;", "outside"),

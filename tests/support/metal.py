@@ -53,6 +53,9 @@ def build(text):
     for pointer in POINTER.finditer(re.sub("//.*", "", text)):
         if not ADDRESS_SPACE.match(pointer[0]):
             raise MetalError(f"{pointer[0]} names no address space")
+    body = text.partition("[[kernel]]")[2]
+    if re.search(r"\bBARRIER\(", body) and "SHARED " not in body:
+        raise MetalError("this barrier orders only group memory, and the kernel has none")
     arguments = []
     for parameter in parameters.split(",\n"):
         kind, attribute = re.fullmatch(r"\s*(.*) \w+ \[\[(.*)\]\]", parameter).groups()

@@ -49,7 +49,7 @@ const char* dispatch(uint groups_x, uint groups_y, uint threads, void (*run)(voi
 
 namespace metal {
 
-enum class mem_flags { mem_threadgroup };
+enum class mem_flags { mem_device, mem_threadgroup };
 
 inline void threadgroup_barrier(mem_flags, int line = __builtin_LINE()) {
   stand_in::barrier(line);
