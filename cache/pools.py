@@ -39,10 +39,14 @@ class Pools:
             self.arrays[member] = pool
             mx.clear_cache()
 
+    def room(self, group: int, count: int) -> NDArray[np.uint8]:
+        """Memory for the bytes of this many pages."""
+        return np.empty((count, self.layout.groups[group].page_bytes), np.uint8)
+
     def copy_out(self, group: int, pages: Sequence[int]) -> NDArray[np.uint8]:
         """A row of bytes for each page, in memory of its own, for any thread to use."""
         mx.synchronize()
-        pools = self._pools_of(group)
+        pools = self.pools_of(group)
         if self.is_on_cpu:
             copy = np.stack([_bytes_of(pool)[list(pages)] for pool in pools], axis=1)
         else:
@@ -55,7 +59,7 @@ class Pools:
         # The step under way may still write a page that has been freed. And while it holds a
         # pool, a scatter would copy all of that.
         mx.synchronize()
-        pools = self._pools_of(group)
+        pools = self.pools_of(group)
         parts = contents.reshape(len(pages), len(pools), -1)
         if self.is_on_cpu:
             for member, pool in enumerate(pools):
@@ -68,7 +72,7 @@ class Pools:
             pool[numbers] = mx.reshape(own, (len(pages), *pool.shape[1:]))
         evaluate(pools)
 
-    def _pools_of(self, group: int) -> list[mx.array]:
+    def pools_of(self, group: int) -> list[mx.array]:
         return [self.arrays[member] for member in self.layout.groups[group].members]
 
 

@@ -24,6 +24,9 @@ class Forward(Protocol):
     overlaps: bool
 
     @property
+    def kernels(self) -> Kernels | None: ...
+
+    @property
     def row_ops(self) -> RowOps: ...
 
     @property
@@ -51,6 +54,7 @@ class Forward(Protocol):
 class PlainForward:
     # A scatter into a pool that a running step still reads would copy the whole pool.
     overlaps = False
+    kernels = None
     row_ops = PlainRowOps()
 
     def __init__(self, model: Model, pools: Pools, ops: type[PlainOps] = PlainOps) -> None:
@@ -86,7 +90,7 @@ class FusedForward:
     def __init__(
         self, model: Model, pools: Pools, kernels: Kernels, *, compiled: bool = True
     ) -> None:
-        self._model, self._pools, self._kernels, self._compiled = model, pools, kernels, compiled
+        self._model, self._pools, self.kernels, self._compiled = model, pools, kernels, compiled
         self.row_ops = FusedRowOps(kernels)
         self._traced: dict[Callable[..., Any], Callable[..., Any]] = {}
 
@@ -98,7 +102,7 @@ class FusedForward:
         layout = self._pools.layout
         tables = build_tables(pieces, layout, len(tokens))
         long_pieces = [piece for piece in pieces if is_long(piece)]
-        ops = FusedOps(self._kernels, layout, self._pools.arrays, tables, long_pieces)
+        ops = FusedOps(self.kernels, layout, self._pools.arrays, tables, long_pieces)
         return self._model.hidden(tokens, ops)
 
     def decode_rows(self, tokens: int) -> int:
@@ -121,7 +125,7 @@ class FusedForward:
         return self._model.logits(self._model.hidden(tokens, ops), ops)
 
     def _trace(self, work: Callable[..., T]) -> Callable[..., T]:
-        kernels, layout = self._kernels, self._pools.layout
+        kernels, layout = self.kernels, self._pools.layout
 
         def traced(inputs: Sequence[mx.array], tables: Tables, pools: dict[int, mx.array]) -> T:
             return work(*inputs, FusedOps(kernels, layout, pools, tables))

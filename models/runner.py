@@ -14,6 +14,7 @@ from ..cache.arrays import evaluate, from_numpy_together, start_evaluating
 from ..cache.pools import Pools
 from .drafters.base import Drafter
 from .forward import Forward
+from .kernels.library import Kernels
 from .model import Model
 from .ops.tables import is_long
 from .plan import Masks, Piece, Plan
@@ -30,6 +31,10 @@ class Runner:
     @property
     def pools(self) -> Pools:
         return self._forward.pools
+
+    @property
+    def kernels(self) -> Kernels | None:
+        return self._forward.kernels
 
     @property
     def overlaps(self) -> bool:

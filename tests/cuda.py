@@ -8,17 +8,20 @@ import re
 from importlib import metadata
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
-from treadle.cache.layout import Layout
+from treadle.cache.arena import Arena
+from treadle.cache.layout import Layout, PagedRows
 from treadle.cache.pools import Pools
 from treadle.models.kernel_check import _LARGE_PROBE, _PROBES, _probe_pieces
-from treadle.models.kernels import nvrtc, rowwise
+from treadle.models.kernels import cuda_driver, nvrtc, rowwise
 from treadle.models.kernels.dialect import CUDA
 from treadle.models.kernels.library import Kernels
 from treadle.models.ops.fused import FusedOps
 from treadle.models.ops.interface import Lot
 from treadle.models.ops.tables import build_tables, is_long
+from treadle.models.pinned_copies import PinnedCopies
 from treadle.scheduler.diagnosis import PROBES, random_drafter, random_model
 
 GROUPED = PROBES["attention"] | {"num_attention_heads": 8, "num_key_value_heads": 2}
@@ -42,7 +45,7 @@ def reports(monkeypatch):
     def launch(output_shapes, output_dtypes, **_):
         return list(map(mx.zeros, output_shapes, output_dtypes))
 
-    monkeypatch.setattr(nvrtc, "_architecture", lambda: "sm_90")
+    monkeypatch.setattr(cuda_driver, "generation", lambda: 90)
     monkeypatch.setattr(nvrtc, "compile_for", compile_aloud)
     monkeypatch.setattr(mx.fast, "precompiled_cuda_kernel", launch)
     return said
@@ -52,6 +55,12 @@ def launch_every_kernel(kv_bits):
     kernels = Kernels(CUDA)
     for dtype in (mx.bfloat16, mx.float32):
         rowwise.draw(kernels, mx.zeros((1, 2**17), dtype), [Lot(1, 1, 0, 0)])
+    pools, block = (
+        Pools(Layout([PagedRows((2, 8, 128), "bfloat16")] * 9)),
+        np.empty(2**21, np.uint8),
+    )
+    copies = PinnedCopies(pools, kernels, Arena(block.ctypes.data, block.size))
+    copies.copy_in(0, [0], copies.copy_out(0, [0]))
     for model in [*map(random_model, CONFIGS), random_drafter()]:
         layout = Layout(model.states, kv_bits)
         pieces, _ = _probe_pieces(layout, model.vocab_size, (*_PROBES, _LARGE_PROBE))
@@ -67,6 +76,13 @@ def test_every_kernel_compiles_without_spilling(reports, kv_bits):
     assert any("#define CODED" in text for text in reports) == (kv_bits == 8)
     for report in reports.values():
         assert re.findall(r"(\d+) bytes spill stores", report) == ["0"], report
+
+
+@pytest.mark.usefixtures("reports")
+def test_an_old_gpu_is_named_as_the_cause(monkeypatch):
+    monkeypatch.setattr(cuda_driver, "generation", lambda: 75)
+    with pytest.raises(nvrtc.CompileError, match=r"capability 8\.0, not 7\.5"):
+        launch_every_kernel(16)
 
 
 @pytest.mark.usefixtures("reports")

@@ -7,14 +7,15 @@ it is trusted: the header must be, byte for byte, the one that its names and che
 import json
 import os
 import struct
-import zlib
 from collections.abc import Sequence
 from io import BufferedReader
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from ..layout import Group
 
@@ -50,6 +51,7 @@ class PageFormat:
     def __init__(self, key: str, number: int, group: Group) -> None:
         self._key, self._number, self._group = key, number, group
         self.most_pages = max(1, min(_MOST_PAGES, FILE_BYTES // group.page_bytes))
+        self.most_bytes = self.most_pages * group.page_bytes
         self.suffix = f"-{number}{SUFFIX}"
 
     def file_name(self, names: Sequence[bytes]) -> str:
@@ -63,24 +65,27 @@ class PageFormat:
         with _open(path) as file:
             return self._read_header(file)[0]
 
-    def read(self, path: Path, wanted: Sequence[bytes]) -> PageBytes:
-        """These pages, known to be as they were written."""
+    def read(self, path: Path, wanted: Sequence[bytes], into: PageBytes | None = None) -> PageBytes:
+        """These pages, known to be as they were written. `into` is used if it fits the file."""
         # One read and one checksum: after each call, this thread must wait for Python's lock.
         with _open(path) as file:
             names, checksum = self._read_header(file)
-            pages = np.empty((len(names), self._group.page_bytes), np.uint8)
+            shape = len(names), self._group.page_bytes
+            pages = into if into is not None and into.shape == shape else np.empty(shape, np.uint8)
             is_whole = file.readinto(pages.reshape(-1).data) == pages.nbytes
         if not is_whole or self._checksum(names, pages) != checksum:
             raise BadFileError("it fails its checksum")
         slots = {name: slot for slot, name in enumerate(names)}
         if not slots.keys() >= set(wanted):
             raise BadFileError("it no longer has the pages that it had")
-        return pages if names == wanted else pages[[slots[name] for name in wanted]]
+        if names != wanted:
+            pages[: len(wanted)] = pages[[slots[name] for name in wanted]]
+        return pages[: len(wanted)]
 
     def _checksum(self, names: Sequence[bytes], pages: PageBytes) -> str:
         """It covers whose pages these are, so that sound bytes in the wrong place fail too."""
         owner = f"{self._key} {self._number} ".encode() + b"".join(names)
-        return f"{zlib.crc32(pages.reshape(-1).data, zlib.crc32(owner)):08x}"
+        return f"{_crc32(pages.reshape(-1).data, _crc32(owner)):08x}"
 
     def _header(self, names: Sequence[bytes], checksum: str) -> bytes:
         group = self._group
@@ -90,7 +95,7 @@ class PageFormat:
             "key": self._key,
             "group": str(self._number),
             "names": " ".join(name.hex() for name in names),
-            "names_checksum": f"{zlib.crc32(b''.join(names)):08x}",
+            "names_checksum": f"{_crc32(b''.join(names)):08x}",
             "checksum": checksum,
         }
         word = group.state.dtype.rstrip("0123456789")
@@ -121,6 +126,11 @@ class PageFormat:
         if (found := os.fstat(file.fileno()).st_size) != size:
             raise BadFileError(f"it has {found:,} bytes and should have {size:,}")
         return names, metadata.checksum
+
+
+def _crc32(data: bytes | memoryview, start: int = 0) -> int:
+    untyped: Any = zlib_ng  # Several times as fast as zlib.
+    return untyped.crc32(data, start)
 
 
 def _open(path: Path) -> BufferedReader:

@@ -148,7 +148,8 @@ class Restorer:
             while restore.unread and room > 0 and restore.unread[0][0] not in self._reads:
                 file, names = restore.unread.popleft()
                 if names := [name for name in names if name not in shelves[file.group].page_named]:
-                    future = self._store.read(file, names)
+                    into = self._storage.room(file.group, len(file.names))
+                    future = self._store.read(file, names, into)
                     self._reads[file] = _Read(restore, names, future, time.monotonic())
                     restore.reads_under_way += 1
                     room -= len(file.names) * groups[file.group].page_bytes

@@ -95,9 +95,10 @@ class Store:
     def has(self, group: int, name: bytes) -> bool:
         return name in self.file_of[group] or name in self.being_written[group]
 
-    def read(self, file: PageFile, names: Sequence[bytes]) -> Future[PageBytes]:
+    def read(self, file: PageFile, names: Sequence[bytes], into: PageBytes) -> Future[PageBytes]:
         """If it fails, the caller is to `reject` the file."""
-        return self._start(self._readers, lambda: self.formats[file.group].read(file.path, names))
+        form = self.formats[file.group]
+        return self._start(self._readers, lambda: form.read(file.path, names, into))
 
     def write(self, group: int, names: Sequence[bytes], pages: PageBytes) -> None:
         form, folder = self.formats[group], self.folder

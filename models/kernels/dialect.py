@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from . import cuda_driver
 from .nvrtc import cuda_kernel
 
 LANES = 32
@@ -25,6 +26,8 @@ class Dialect:
     heads_fused_if_told: tuple[int, ...] = ()
     # The prelude for the matrix units. Without one, all that needs them is left to MLX.
     tiles: Path | None = None
+    # Gives host memory that kernels can reach. None where the GPU shares all of it.
+    pin: Callable[[int], int] | None = None
 
     def has_tiles_for(self, dtype: mx.Dtype) -> bool:
         return self.tiles is not None and dtype.size == 2
@@ -36,6 +39,7 @@ CUDA = Dialect(
     cuda_kernel,
     attention_block=1024,
     tiles=Path(__file__).with_name("prelude_cuda_tiles.h"),
+    pin=cuda_driver.pin,
 )
 
 

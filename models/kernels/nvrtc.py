@@ -11,6 +11,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from . import cuda_driver
+
 _TYPES = {
     mx.float32: "float",
     mx.float16: "HALF",
@@ -19,7 +21,7 @@ _TYPES = {
     mx.int32: "int",
     mx.uint32: "uint32_t",
 }
-_CAPABILITY_ATTRIBUTES = 75, 76  # The driver's numbers for the major and the minor version.
+_OLDEST_GENERATION = 80  # The first with bfloat16.
 
 
 class CompileError(Exception):
@@ -83,11 +85,7 @@ def compile_for(architecture: str, text: str, *flags: str) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
-@cache
 def _architecture() -> str:
-    driver, number, digits = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ""
-    for attribute in _CAPABILITY_ATTRIBUTES:
-        if status := driver.cuDeviceGetAttribute(ctypes.byref(number), attribute, 0):
-            raise CompileError(f"the driver did not tell the GPU's generation (status {status})")
-        digits += str(number.value)
-    return f"sm_{digits}"
+    if (found := cuda_driver.generation()) < _OLDEST_GENERATION:
+        raise CompileError(f"they need compute capability 8.0, not {found / 10}")
+    return f"sm_{found}"

@@ -19,7 +19,8 @@ def test_the_probes_pass_and_use_every_kernel(monkeypatch):
     gpu = dataclasses.replace(DEVICE, dialect=library.dialect)
     in_eight_bits = ["attention with 8-bit KV", "compressed attention with 8-bit KV"]
     assert check_every_kernel(gpu) == dict.fromkeys([*PROBES, *in_eight_bits, "drafting"])
+    # The disk cache checks the one that it uses.
     bodies = {path.stem for path in Path(dialect.__file__).parent.glob("*.h")}
-    unused = bodies - {name for name, *_ in library._made}
+    unused = bodies - {"move_pages"} - {name for name, *_ in library._made}
     for_matrix_units = set() if library.dialect.tiles else {"attend_tiles", "product"}
     assert {name for name in unused if not name.startswith("prelude")} == for_matrix_units

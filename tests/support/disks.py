@@ -35,6 +35,9 @@ class SimulatedStorage:
     def __init__(self, device, cache, tickets):
         self._device, self._cache, self._tickets = device, cache, tickets
 
+    def room(self, group, count):
+        return np.empty((count, self._cache.layout.groups[group].page_bytes), np.uint8)
+
     def copy_out(self, group, pages):
         pool, size = self._pool(group), self._cache.layout.groups[group].page_bytes
         tickets = np.arange(len(pages)) + len(self._tickets)

@@ -129,8 +129,9 @@ def metal_kernel(*arguments, **keywords):
         given = zip(arguments[1], inputs, views, strict=True)
         views = [view for each in given for view in with_shape(*each, keywords.get("source", ""))]
         kinds = list(zip(options["output_shapes"], options["output_dtypes"], strict=True))
-        sizes = [*map(len, views), *(np.prod(shape) * dtype.size for shape, dtype in kinds)]
-        buffers = [Buffer(size) for size in sizes]
+        shared = {}  # An array that is given twice is one buffer.
+        buffers = [shared.setdefault((v.ctypes.data, len(v)), Buffer(len(v))) for v in views]
+        buffers += [Buffer(np.prod(shape) * dtype.size) for shape, dtype in kinds]
         for buffer, view in zip(buffers, views, strict=False):
             buffer.data[:] = view
         pointers = (ctypes.c_void_p * len(buffers))(*(each.data.ctypes.data for each in buffers))

@@ -1,0 +1,39 @@
+"""Lends stretches of one block of memory as arrays. Each is back once nothing refers to it."""
+
+import ctypes
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_ALIGNMENT = 256
+
+
+class _Loan(NamedTuple):
+    start: int
+    end: int
+    owner: "weakref.ref[object]"
+
+
+class Arena:
+    """One thread borrows. Any may use an array, and drop it."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self._block = range(address, address + size)
+        self._loans: list[_Loan] = []  # In order of address.
+
+    def __contains__(self, array: NDArray[np.uint8]) -> bool:
+        return array.flags.c_contiguous and array.ctypes.data in self._block
+
+    def lend(self, size: int) -> NDArray[np.uint8] | None:
+        """None if no free stretch is that long."""
+        self._loans = [loan for loan in self._loans if loan.owner() is not None]
+        starts = self._block.start, *(loan.end + -loan.end % _ALIGNMENT for loan in self._loans)
+        ends = *(loan.start for loan in self._loans), self._block.stop
+        for place, (start, end) in enumerate(zip(starts, ends, strict=True)):
+            if start + size <= end:
+                owner = (ctypes.c_uint8 * size).from_address(start)  # Every view keeps it alive.
+                self._loans.insert(place, _Loan(start, start + size, weakref.ref(owner)))
+                return np.asarray(owner, np.uint8)
+        return None
