@@ -1,20 +1,16 @@
 """Runs the kernels beside their plain versions, on a model's own weights and shapes."""
 
-import random
-from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from copy import copy
 from dataclasses import is_dataclass
 from functools import partial
-from itertools import count
 from typing import Any, cast
 
 import mlx.core as mx
-from msgspec.structs import replace
 
 from ..cache.arrays import evaluate
-from ..cache.layout import FixedState, Group, Layout
+from ..cache.layout import FixedState, Layout
 from ..cache.pools import Pools
 from .drafters.base import Drafter
 from .forward import FusedForward
@@ -24,27 +20,18 @@ from .layers.stack import Pairs
 from .model import Model
 from .ops import codes
 from .ops.access import Access
-from .ops.addressing import page_table
-from .ops.dense_attention import WIDEST_FUSED_EVERYWHERE
 from .ops.fused import FusedOps, FusedRowOps
 from .ops.interface import LOWEST, Lot, Ops
 from .ops.plain import PlainOps, PlainRowOps
 from .ops.tables import build_tables, is_long
 from .plan import Piece
+from .probes import DECODING_PROBES, DRAFTING_PROBES, LARGE_PROBE, PROBES, noisy_pools, probe_pieces
 
-# (start, length): a first token, a page's edge, a decode that completes a compressed entry, rows
-# with many long spans, a long piece.
-_PROBES = ((0, 1), (16, 1), (127, 1), (4203, 8), (121, 135))
-# Where the long piece above is tiled, this one is gathered.
-_LARGE_PROBE = (510, 520)
 _LOTS = [
     Lot(*settings, key=3**40 // (1 + number))
     for number, settings in enumerate([(0, 1, 0), (1, 1, 0), (2, 0.2, 0), (2, 1, 0.3)] * 2)
 ]
-_DECODING_PROBES = 3
-_DRAFTING_PROBES = 4
 _PADDING_ROWS = 5
-_PAST_PAGES = 8
 # More than one, since the first `add_norm` adds to zeros, which would hide a fault in the sum.
 _CALLS_OF_A_KIND = 2
 # The largest error of any row, relative to the row's size: a few roundings of the type.
@@ -66,26 +53,38 @@ def check_kernels(
 ) -> None:
     """Raise unless every kernel that the model uses agrees with its plain version."""
     layout = Layout(model.states, kv_bits)
-    probes = (*_PROBES, _LARGE_PROBE) if kernels.dialect.tiles else _PROBES
-    pieces, pages = _probe_pieces(layout, model.vocab_size, probes)
+    probes = (*PROBES, LARGE_PROBE) if kernels.dialect.tiles else PROBES
+    pieces, pages = probe_pieces(layout, model.vocab_size, probes)
     tokens = mx.array([token for piece in pieces for token in piece.tokens])
-    ops = _ComparedOps(pieces, kernels, _noisy_pools(layout, pages))
+    ops = _ComparedOps(pieces, kernels, noisy_pools(layout, pages))
     hidden = model.hidden(tokens, cast(Ops, ops))
     evaluate(hidden, model.logits(hidden[: 2 * product.ROWS_TOGETHER], cast(Ops, ops)))
     _check_draws(kernels, model.vocab_size, hidden.dtype)
     if isinstance(model, Drafter):
         evaluate(model.first_guess(tokens, cast(Ops, ops))[1])
     if compiled:
-        # Compiling may reorder work, and MLX cannot see the pool writes.
-        for taken in (_DECODING_PROBES, _DRAFTING_PROBES):
-            rows = sum(len(piece.tokens) for piece in pieces[:taken])
-            got, expected = (
-                FusedForward(model, _noisy_pools(layout, pages), kernels, compiled=each).decode(
-                    tokens[:rows], pieces[:taken]
-                )
-                for each in (True, False)
-            )
-            _compare("the compiled step", got, expected, got.dtype)
+        for taken in (DECODING_PROBES, DRAFTING_PROBES):
+            _check_order(model, kernels, pieces[:taken], partial(noisy_pools, layout, pages))
+
+
+def _check_order(
+    model: Model, kernels: Kernels, pieces: Sequence[Piece], new_pools: Callable[[], Pools]
+) -> None:
+    """Compiling may reorder work, and MLX cannot see the pool writes.
+
+    A step that writes its rows before it reads them gives the same whether they held noise or were
+    written already. Both runs are compiled, since fusing moves roundings and so an expert's choice.
+    """
+    tokens = mx.array([token for piece in pieces for token in piece.tokens])
+    written, pools = new_pools(), new_pools()
+    evaluate(FusedForward(model, written, kernels, compiled=False).decode(tokens, pieces))
+    # These advance in place, so they must start as they were.
+    fixed = (g for g in pools.layout.groups if isinstance(g.state, FixedState))
+    written.arrays |= _copy(pools, [state for group in fixed for state in group.members]).arrays
+    forward = FusedForward(model, pools, kernels)
+    evaluate(got := forward.decode(tokens, pieces))
+    pools.arrays = written.arrays
+    _compare("the compiled step", got, forward.decode(tokens, pieces), got.dtype)
 
 
 def _check_draws(kernels: Kernels, width: int, dtype: mx.Dtype) -> None:
@@ -119,26 +118,29 @@ class _ComparedOps:
         evaluate(got)
         expected = getattr(_plain_ops(self._pieces, theirs, self._ours), name)(*arguments)
         _compare_call(name, (got, self._ours), (expected, theirs), arguments[0].dtype)
-        if name.startswith("project") and product.operands_for(self._kernels, *arguments[:2]):
+        if name.startswith("project"):
             self._check_few_rows(name, arguments, expected)
         if states and self._calls[kind] == 1:
             self._check_padding(name, arguments, before)
         return got
 
     def _check_few_rows(self, name: str, arguments: Sequence[Any], expected: mx.array) -> None:
-        """Only those go through the kernel for products."""
+        """Only those go through the kernel for products, which is cut by their number."""
         x, weights, *rest = arguments
-        if name == "project":
-            cases = [(x[:rows], weights, *rest) for rows in (1, product.ROWS_TOGETHER)]
-        else:
-            (experts, rows), *rest = rest
-            rows = mx.arange(experts.size, dtype=mx.uint32) if rows is None else rows
-            spread = slice(None, None, 1 + experts.size // product.ROWS_TOGETHER)
-            few = Pairs(experts.flatten()[spread], rows.flatten()[spread])
-            cases, expected = [(x, weights, few, *rest)], expected.flatten(0, -3)[spread]
-        for case in cases:
-            got = getattr(self._fused, name)(*case)
-            _compare(f"{name} of a few rows", got, expected[: len(got)], x.dtype)
+        if not (operands := product.operands_for(self._kernels, x, weights)):
+            return
+        counts = 1, *range(product.ROWS_TOGETHER, operands.most_rows + 1, product.ROWS_TOGETHER)
+        for count in counts:
+            if name == "project":
+                got, wanted = self._fused.project(x[:count], weights, *rest), expected[:count]
+            else:
+                (experts, rows), *others = rest
+                rows = mx.arange(experts.size, dtype=mx.uint32) if rows is None else rows
+                spread = slice(None, None, 1 + experts.size // count)
+                few = Pairs(experts.flatten()[spread], rows.flatten()[spread])
+                got = self._fused.project_pairs(x, weights, few, *others)
+                wanted = expected.flatten(0, -3)[spread]
+            _compare(f"{name} of a few rows", got, wanted, x.dtype)
 
     def _check_padding(self, name: str, arguments: Sequence[Any], ours: Pools) -> None:
         """The decoding rows alone, as in a large batch: the rows after them must leave no trace."""
@@ -146,7 +148,7 @@ class _ComparedOps:
         def first(rows: int) -> list[Any]:
             return [each[:rows] if isinstance(each, mx.array) else each for each in arguments]
 
-        pieces = self._pieces[:_DECODING_PROBES]
+        pieces = self._pieces[:DECODING_PROBES]
         rows, theirs = sum(len(piece.tokens) for piece in pieces), _copy(ours, ours.arrays)
         fused = self._fused_ops(pieces, ours, _PADDING_ROWS)
         got = getattr(fused, name)(*first(rows + _PADDING_ROWS))[:rows]
@@ -237,59 +239,3 @@ def _hold_within(tolerance: float, what: str, got: mx.array, expected: mx.array)
     if not mx.all(errors <= tolerance * sizes).item():  # Also true of a NaN.
         worst = mx.max(errors / mx.maximum(sizes, 1e-30)).item()
         raise KernelMismatchError(f"{what} differs from its plain version by {worst:.2g}")
-
-
-def _probe_pieces(
-    layout: Layout, vocab_size: int, probes: Sequence[tuple[int, int]] = _PROBES
-) -> tuple[list[Piece], list[int]]:
-    """Pieces, and how many pages they need in each group. Their pasts share a few pages."""
-    chance = random.Random(0)
-    fresh_pages = [count(_past_pages(group)) for group in layout.groups]
-
-    def table(group: Group, fresh: Iterator[int], start: int, end: int) -> bytes:
-        written = group.pages_written(start, end)
-        past = chance.choices(range(_past_pages(group)), k=written.start)
-        return array("i", past + [next(fresh) for _ in written]).tobytes()
-
-    pieces = [
-        Piece(
-            start=start,
-            tokens=chance.choices(range(vocab_size), k=length),
-            tables=tuple(
-                table(group, fresh, start, start + length)
-                for group, fresh in zip(layout.groups, fresh_pages, strict=True)
-            ),
-        )
-        for start, length in probes
-    ]
-    # One stands for a check of drafts. It keeps the fixed state of only two: those pages are large.
-    checked = pieces[_DRAFTING_PROBES - 1]
-    trails = {
-        number: [0, next(fresh_pages[number]), int(page_table(checked, number)[-1])]
-        for number, group in enumerate(layout.groups)
-        if isinstance(group.state, FixedState)
-    }
-    pieces[_DRAFTING_PROBES - 1] = replace(checked, drafts=len(checked.tokens) - 1, trails=trails)
-    return pieces, list(map(next, fresh_pages))
-
-
-def _past_pages(group: Group) -> int:
-    return 1 if isinstance(group.state, FixedState) else _PAST_PAGES  # Those pages are large.
-
-
-def _noisy_pools(layout: Layout, pages: list[int]) -> Pools:
-    pools = Pools(layout)
-    for state, pool in pools.arrays.items():
-        number = layout.group_numbers[state]
-        coding = layout.groups[number].coding
-        page = (pool.shape[1], *coding.plain.shape) if coding else pool.shape[1:]
-        shape = pages[number], *page
-        # For wide heads MLX may round scores to 16 bits, and Gemma 4 does not scale them down. So
-        # their keys are as small as its real ones, or that rounding would pass for a fault.
-        size = 1 / 8 if len(shape) == 5 and shape[-1] > WIDEST_FUSED_EVERYWHERE else 1
-        noise = mx.random.normal(shape, key=mx.random.key(state)) * size
-        if coding:
-            noise = mx.unflatten(codes.encode(noise.flatten(0, 1), coding), 0, shape[:2])
-        pools.arrays[state] = mx.contiguous(noise.astype(pool.dtype))
-    evaluate(pools.arrays)
-    return pools

@@ -14,7 +14,7 @@ import pytest
 from treadle.cache.arena import Arena
 from treadle.cache.layout import Layout, PagedRows
 from treadle.cache.pools import Pools
-from treadle.models.kernel_check import _LARGE_PROBE, _PROBES, _probe_pieces
+from treadle.models import probes
 from treadle.models.kernels import cuda_driver, nvrtc, rowwise
 from treadle.models.kernels.dialect import CUDA
 from treadle.models.kernels.library import Kernels
@@ -63,7 +63,9 @@ def launch_every_kernel(kv_bits):
     copies.copy_in(0, [0], copies.copy_out(0, [0]))
     for model in [*map(random_model, CONFIGS), random_drafter()]:
         layout = Layout(model.states, kv_bits)
-        pieces, _ = _probe_pieces(layout, model.vocab_size, (*_PROBES, _LARGE_PROBE))
+        pieces, _ = probes.probe_pieces(
+            layout, model.vocab_size, (*probes.PROBES, probes.LARGE_PROBE)
+        )
         for taken in (pieces[:3], pieces[:4], pieces):
             tokens = mx.array([token for piece in taken for token in piece.tokens])
             tables, long = build_tables(taken, layout, len(tokens)), list(filter(is_long, taken))

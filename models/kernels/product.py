@@ -16,6 +16,7 @@ ROWS_TOGETHER = 32
 _TILE_LINES, _BATCH_ROWS, _LOAD_BITS = 16, 8, 128
 _FEWEST_GROUPS = 128  # About one for each of a large GPU's processors.
 _PLENTY_OF_LINES = 2**14
+_MOST_EXPANDED_BYTES = 2**30
 
 
 class Operands(NamedTuple):
@@ -26,6 +27,11 @@ class Operands(NamedTuple):
     def most_rows(self) -> int:
         """For more, a dense product is the faster, even if the weights must first be expanded."""
         return 3 * ROWS_TOGETHER if self.form else ROWS_TOGETHER
+
+    def suits_a_dense_product(self, x: mx.array) -> bool:
+        """Not if expanding takes gigabytes, as it may for a vocabulary."""
+        size = self.arrays[0].shape[-2] * x.shape[-1] * x.itemsize
+        return len(x) > self.most_rows and (not self.form or size <= _MOST_EXPANDED_BYTES)
 
     def expanded(self, dtype: mx.Dtype) -> mx.array:
         return expand(self.arrays, self.form, dtype) if self.form else self.arrays[0]

@@ -44,7 +44,7 @@ class FusedRowOps:
         self, x: mx.array, linear: Linear, activation: Activation | None = None
     ) -> mx.array:
         operands = product.operands_for(self._kernels, x, linear)
-        if operands and len(x) <= operands.most_rows:
+        if operands and not operands.suits_a_dense_product(x):
             return product.product(self._kernels, x, operands, activation)
         y = x @ operands.expanded(x.dtype).T if operands and operands.form else linear(x)
         return self.activate(y, activation) if activation else y

@@ -17,7 +17,7 @@ from treadle.cache.pools import Pools
 from treadle.models import device
 from treadle.models.forward import FusedForward
 from treadle.models.kernel_check import KernelMismatchError, check_kernels
-from treadle.models.kernels import rowwise
+from treadle.models.kernels import attention, latent, rowwise
 from treadle.models.kernels.dialect import METAL
 from treadle.models.kernels.library import Kernels
 from treadle.models.load import load_model
@@ -254,6 +254,38 @@ def test_the_load_check_catches_a_wrong_kernel(monkeypatch, name, old, new, comp
     sabotage(monkeypatch, old, new)
     with pytest.raises(KernelMismatchError, match=complaint):
         check_kernels(load_model(folder_of(name)), library, compiled=False)
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v4"])
+def test_the_load_check_lets_a_compiled_step_round_its_own_way(monkeypatch, name):
+    # One fused multiply-add can change a row's experts, and so its logits by a fifth.
+    monkeypatch.setattr(mx, "compile", lambda step: lambda *inputs: 1.2 * step(*inputs))
+    check_kernels(load_model(folder_of(name)), kernels())
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "writer"),
+    [("qwen3", attention, "rotate_and_store"), ("deepseek_v4", latent, "store")],
+)
+def test_the_load_check_catches_a_compiled_step_that_reads_before_it_writes(
+    monkeypatch, name, module, writer
+):
+    write = getattr(module, writer)
+
+    def too_late(*arguments):
+        *others, where = arguments
+        if isinstance(where, mx.array):
+            return write(*others, where * 1)
+        return write(*others, where._replace(pool=where.pool * 1))._replace(pool=where.pool)
+
+    def reordered(step, *inputs):
+        with monkeypatch.context() as patch:
+            patch.setattr(module, writer, too_late)
+            return step(*inputs)
+
+    monkeypatch.setattr(mx, "compile", lambda step: partial(reordered, step))
+    with pytest.raises(KernelMismatchError, match="compiled step"):
+        check_kernels(load_model(folder_of(name)), kernels())
 
 
 def test_a_kernel_that_does_not_compile_gives_way_to_plain_operations(monkeypatch):

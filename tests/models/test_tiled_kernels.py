@@ -112,6 +112,15 @@ def test_many_rows_meet_expanded_weights(products):
     assert_close(products.project(x, matrix), x @ matrix.rows(slice(None)).T, "bfloat16")
 
 
+def test_a_matrix_too_large_to_expand_stays_packed(products, monkeypatch):
+    matrix, _ = weights_for((16, 64), "bfloat16", 4)
+    x = noise((97, 64), "bfloat16", 1)
+    expected = x @ matrix.rows(slice(None)).T
+    monkeypatch.setattr("treadle.models.kernels.product._MOST_EXPANDED_BYTES", 16 * 64)
+    monkeypatch.delattr(mx, "dequantize")
+    assert_close(products.project(x, matrix), expected, "bfloat16")
+
+
 @pytest.mark.parametrize(
     ("queries", "kv", "size", "dtype", "style"),
     [
@@ -146,7 +155,7 @@ def test_tiled_pieces_on_both_sides_of_a_gathered_one(monkeypatch):
 def test_the_load_check_catches_a_wrong_one(monkeypatch, probe, old, new, complaint):
     library = Kernels(kernels(with_tiles=True).dialect)
     sabotage(monkeypatch, old, new)
-    monkeypatch.setattr(kernel_check, "_LARGE_PROBE", (300, 120))  # The stand-in is slow.
+    monkeypatch.setattr(kernel_check, "LARGE_PROBE", (300, 120))  # The stand-in is slow.
     config = PROBES[probe] | {"head_dim": 64, "linear_key_head_dim": 8, "linear_value_head_dim": 16}
     with pytest.raises(kernel_check.KernelMismatchError, match=complaint):
         kernel_check.check_kernels(random_model(config), library, compiled=False)
