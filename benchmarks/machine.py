@@ -21,6 +21,7 @@ from msgspec import Struct
 
 from treadle.daemon.errors import UserError
 
+WARM_UPS = 2
 # Every weight is read in every step, and every layer keeps all of its keys and values.
 _DENSE = ("llama", "qwen2", "qwen3")
 _SHARED_SETTING = re.compile("MLX_.*(SIZE|CHECK|GRAPHS)")
@@ -70,13 +71,12 @@ def _answer(pipe, function: Callable, arguments: tuple) -> None:
 
 
 def seconds_for(work: Callable[[], object], repeats: int) -> list[float]:
-    """After two calls that warm up."""
     times = []
-    for _ in range(repeats + 2):
+    for _ in range(WARM_UPS + repeats):
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
-    return times[2:]
+    return times[WARM_UPS:]
 
 
 def survey() -> Machine:

@@ -10,9 +10,7 @@ import json
 import statistics
 from itertools import product
 
-import mlx.core as mx
-from attention import CALLS, attention_chain
-from machine import seconds_for
+from attention import attention_chain, seconds_a_call
 from shapes import SHAPES
 
 from treadle.models.device import open_device
@@ -23,7 +21,7 @@ RUNS = 21
 
 def microseconds(kernels: Kernels, sequences: int, context: int, **options) -> float:
     attend, _ = attention_chain(SHAPES["qwen3-8b"], sequences, context, kernels, **options)
-    return statistics.median(seconds_for(lambda: mx.eval(attend()), RUNS)) / CALLS * 1e6
+    return statistics.median(seconds_a_call(attend, RUNS)) * 1e6
 
 
 def main() -> None:
