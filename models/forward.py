@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeVar
 
 import mlx.core as mx
 
-from ..cache.arrays import evaluate
+from ..cache.arrays import evaluate, start_evaluating
 from ..cache.pages import Resize
 from ..cache.pools import Pools
 from .kernels.library import Kernels
@@ -17,6 +17,7 @@ from .ops.tables import Tables, build_tables, is_long
 from .plan import Piece
 
 T = TypeVar("T")
+_NORMS_A_START = 8  # About four layers.
 
 
 class Forward(Protocol):
@@ -84,6 +85,18 @@ class PlainForward:
         self._pools.resize(order)
 
 
+class _EagerOps(FusedOps):
+    """Starts the GPU on each few layers while Python builds the next ones."""
+
+    _norms = 0
+
+    def add_norm(self, *arguments: Any, **options: Any) -> tuple[mx.array, mx.array]:
+        results, self._norms = super().add_norm(*arguments, **options), self._norms + 1
+        if self._norms % _NORMS_A_START == 0:
+            start_evaluating(results)
+        return results
+
+
 class FusedForward:
     overlaps = True
 
@@ -102,7 +115,7 @@ class FusedForward:
         layout = self._pools.layout
         tables = build_tables(pieces, layout, len(tokens))
         long_pieces = [piece for piece in pieces if is_long(piece)]
-        ops = FusedOps(self.kernels, layout, self._pools.arrays, tables, long_pieces)
+        ops = _EagerOps(self.kernels, layout, self._pools.arrays, tables, long_pieces)
         return self._model.hidden(tokens, ops)
 
     def decode_rows(self, tokens: int) -> int:

@@ -19,7 +19,7 @@ from support.drafters import drafter_folder, drafter_reference
 from support.engines import engine_for, model_for, run
 from treadle.cache.layout import Layout
 from treadle.cache.pools import Pools
-from treadle.models import runner
+from treadle.models import forward, runner
 from treadle.models.drafters.base import Drafter
 from treadle.models.forward import FusedForward
 from treadle.models.kernels.dialect import METAL
@@ -57,7 +57,8 @@ def graph_of(model, plans):
         return [array for _, array in results if array is not None]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "start_evaluating", lambda _: None)
+        for module in (forward, runner):
+            patch.setattr(module, "start_evaluating", lambda _: None)
         patch.setattr(mx, "contiguous", mx.array)  # MLX cannot export it.
         mx.export_function(nodes.append, steps, *pools.arrays.values())
     primitives = [node for node in nodes if node["type"] == "primitive"]

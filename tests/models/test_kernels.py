@@ -25,7 +25,7 @@ from treadle.models.ops import dense_attention
 from treadle.models.ops.interface import GELU, SILU, Activation, Lot, Norm, Routing
 from treadle.models.ops.plain import PlainOps
 from treadle.models.plan import Piece
-from treadle.scheduler.diagnosis import random_model
+from treadle.scheduler.diagnosis import PROBES, random_model
 
 without_gpu = pytest.mark.skipif(ON_GPU, reason="tests the stand-in for Metal")
 
@@ -205,6 +205,14 @@ def test_padding_rows_write_nothing(name):
     ):
         assert (alone != 1).any()
         assert_close(padded, alone, "float32")
+
+
+def test_a_prefill_starts_before_its_last_layers_are_built(monkeypatch):
+    model, started = random_model(PROBES["attention"] | {"num_hidden_layers": 9}), []
+    monkeypatch.setattr("treadle.models.forward.start_evaluating", started.append)
+    piece = Piece(start=0, tokens=[1, 2], tables=(array("i", [0]).tobytes(),))
+    FusedForward(model, Pools(Layout(model.states)), kernels()).hidden(mx.array([1, 2]), [piece])
+    assert len(started) == 2
 
 
 def test_sound_kernels_are_chosen(monkeypatch):
