@@ -132,7 +132,7 @@ _DENSE = {
     "interruption": _LONG_PROMPT_RULE,
 }
 _EXPERTS = {"streams-1": [Lead(2)], "streams-16": [Lead(2)]}
-# On a GPU, at full size.
+# On a GPU, with prompts of full size and replies of any length.
 TARGETS = {
     "qwen3-8b": _DENSE
     | {
@@ -148,7 +148,8 @@ TARGETS = {
 
 
 def targets_of(setting: Setting, workload: str) -> list:
-    if setting.size == Size() and setting.model in TARGETS:
+    is_full_size = setting.size == Size(reply_tokens=setting.size.reply_tokens)
+    if is_full_size and setting.model in TARGETS:
         return TARGETS[setting.model].get(workload, [])
     return _LONG_PROMPT_RULE if workload == "interruption" else []
 
