@@ -58,13 +58,12 @@ class Runner:
             logits = self._forward.decode(tokens, plan.pieces)
             step.logits, step.given = logits[:count], tokens[:count]
             step.watch(step.logits, [len(piece.tokens) for piece in plan.pieces])
+            self._send_drafts_ahead(step, plan)
         else:
-            self._launch_mixed(step, plan.pieces)
+            self._launch_mixed(step, plan)
         if not plan.needs_masks:
             self.draw(step, {})
             return step
-        if any(piece.drafts for piece in plan.pieces):
-            start_evaluating(step.given)  # Apart, so that masks are made while the pass runs.
         start_evaluating(step.arrays)
         return step
 
@@ -99,18 +98,25 @@ class Runner:
         pools.arrays |= Pools(pools.layout).arrays
         return False
 
-    def _launch_mixed(self, step: Step, pieces: Sequence[Piece]) -> None:
+    def _send_drafts_ahead(self, step: Step, plan: Plan) -> None:
+        """So that masks are made while the pass runs."""
+        if plan.needs_masks and any(piece.drafts for piece in plan.pieces):
+            start_evaluating(step.given)
+
+    def _launch_mixed(self, step: Step, plan: Plan) -> None:
+        pieces = plan.pieces
         order = sorted(range(len(pieces)), key=lambda number: is_long(pieces[number]))
         packed = [pieces[number] for number in order]
         ends = dict(zip(order, accumulate(len(piece.tokens) for piece in packed), strict=True))
         tokens = self._tokens(packed, ends[order[-1]])
+        rows = [at for n, p in enumerate(pieces) for at in range(ends[n] - p.picks, ends[n])]
+        drawing = mx.array(rows, mx.int32)
+        if rows:
+            step.given = tokens[drawing]
+            self._send_drafts_ahead(step, plan)
         hidden = self._forward.hidden(tokens, packed)
-        if rows := [at for n, p in enumerate(pieces) for at in range(ends[n] - p.picks, ends[n])]:
-            drawing = mx.array(rows)
-            step.logits, step.given = (
-                self._model.logits(hidden[drawing], self._ops),
-                tokens[drawing],
-            )
+        if rows:
+            step.logits = self._model.logits(hidden[drawing], self._ops)
             step.watch(step.logits, [piece.picks for piece in pieces])
         step.watch(hidden, [len(piece.tokens) for piece in packed], order)
         for number, piece in enumerate(pieces):

@@ -14,7 +14,7 @@ from .engine import Engine
 from .gate import DiskGate
 from .messages import DiskOrder
 
-_PINNED_FILES = 16  # What may be under way from the disk, and as much again towards it.
+_PINNED_FILES = 18  # Nine may be under way from the disk, and as many towards it.
 
 
 class _PoolStorage:
