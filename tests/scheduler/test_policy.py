@@ -158,6 +158,16 @@ def test_a_miss_says_why():
     assert miss(text(330)) == "evicted"
 
 
+@pytest.mark.parametrize(("others", "reason"), [(0, "evicted"), (3, "first seen")])
+def test_the_record_that_explains_misses_is_bounded(monkeypatch, others, reason):
+    monkeypatch.setattr("treadle.cache.history._MOST_BLOCKS", 10)
+    engine, _ = simulated_engine()
+    for number in range(1 + others):
+        run(engine, submit(0, text(100, number), cache_salt=str(number)))
+    engine.scheduler.cache.pages.forget_cold()
+    assert run(engine, submit(0, text(100), cache_salt="0"))[0][0].miss == reason
+
+
 def test_a_sequence_goes_on_from_what_another_worker_delivered():
     reply = true_reply(text(50), 20)
     (outputs,) = run(simulated_engine()[0], submit(0, text(50), 20, generated=reply[:7]))
