@@ -64,19 +64,17 @@ def check_kernels(
         evaluate(model.first_guess(tokens, cast(Ops, ops))[1])
     if compiled:
         for taken in (DECODING_PROBES, DRAFTING_PROBES):
-            _check_order(model, kernels, pieces[:taken], partial(noisy_pools, layout, pages))
+            _check_order(model, kernels, pieces[:taken], noisy_pools(layout, pages))
 
 
-def _check_order(
-    model: Model, kernels: Kernels, pieces: Sequence[Piece], new_pools: Callable[[], Pools]
-) -> None:
+def _check_order(model: Model, kernels: Kernels, pieces: Sequence[Piece], pools: Pools) -> None:
     """Compiling may reorder work, and MLX cannot see the pool writes.
 
     A step that writes its rows before it reads them gives the same whether they held noise or were
     written already. Both runs are compiled, since fusing moves roundings and so an expert's choice.
     """
     tokens = mx.array([token for piece in pieces for token in piece.tokens])
-    written, pools = new_pools(), new_pools()
+    written = _copy(pools, pools.arrays)
     evaluate(FusedForward(model, written, kernels, compiled=False).decode(tokens, pieces))
     # These advance in place, so they must start as they were.
     fixed = (g for g in pools.layout.groups if isinstance(g.state, FixedState))

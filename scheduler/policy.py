@@ -150,7 +150,7 @@ class Scheduler:
             pieces.append(piece)
             if piece.draw:
                 sequence.await_pick(picks)
-                picks += 1 + piece.drafts
+                picks += piece.picks
         return Batch(Plan(pieces, self.cache.take_resizes()), owners)
 
     def masks(self, batch: Batch, drafts: list[list[int]]) -> Masks:

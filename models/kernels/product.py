@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..layers.linear import DenseMatrix, Format, QuantizedMatrix, expand
+from ..layers.linear import DenseMatrix, Format, QuantizedMatrix
 from ..layers.stack import DenseStack, Pairs, QuantizedStack
 from ..ops.interface import SILU, Activation
 from .library import Kernels
@@ -32,9 +32,6 @@ class Operands(NamedTuple):
         """Not if expanding takes gigabytes, as it may for a vocabulary."""
         size = self.arrays[0].shape[-2] * x.shape[-1] * x.itemsize
         return len(x) > self.most_rows and (not self.form or size <= _MOST_EXPANDED_BYTES)
-
-    def expanded(self, dtype: mx.Dtype) -> mx.array:
-        return expand(self.arrays, self.form, dtype) if self.form else self.arrays[0]
 
 
 def operands_of(weights: object) -> Operands | None:

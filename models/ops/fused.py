@@ -13,7 +13,7 @@ import mlx.core as mx
 from ...cache.layout import Layout
 from ..kernels import attention, delta, latent, product, rowwise
 from ..kernels.library import Kernels
-from ..layers.linear import Linear
+from ..layers.linear import Linear, expand
 from ..layers.rope import Rope
 from ..layers.stack import Pairs, Stack
 from ..plan import Piece
@@ -46,7 +46,10 @@ class FusedRowOps:
         operands = product.operands_for(self._kernels, x, linear)
         if operands and not operands.suits_a_dense_product(x):
             return product.product(self._kernels, x, operands, activation)
-        y = x @ operands.expanded(x.dtype).T if operands and operands.form else linear(x)
+        if operands and operands.form:
+            y = x @ expand(operands.arrays, operands.form, x.dtype).T
+        else:
+            y = linear(x)
         return self.activate(y, activation) if activation else y
 
     def project_pairs(

@@ -133,6 +133,11 @@ class Lot(NamedTuple):
     min_p: float
     key: int  # Of the noise: 64 bits.
 
+    @property
+    def least(self) -> float:
+        """The lowest tempered logit that min-p keeps, where the best is 0."""
+        return math.log(self.min_p) if self.min_p else LOWEST
+
 
 class RowOps(Protocol):
     """The operations that need nothing of a step."""

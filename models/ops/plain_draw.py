@@ -1,6 +1,5 @@
 """Drawing tokens in plain MLX."""
 
-import math
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -14,7 +13,7 @@ def draw(logits: mx.array, lots: Sequence[Lot]) -> mx.array:
     if cut := [row for row, lot in enumerate(lots) if lot.temperature and lot.top_p < 1]:
         rows = mx.array(cut)
         logits[rows] = keep_top_p(logits[rows], [lots[row].top_p for row in cut])
-    least = mx.array([[math.log(lot.min_p) if lot.min_p else -math.inf] for lot in lots])
+    least = mx.array([[lot.least] for lot in lots])
     noise = _gumbel(lots, logits.shape[1]) * mx.array([[lot.temperature > 0] for lot in lots])
     return mx.argmax(mx.where(logits >= least, logits + noise, -mx.inf), axis=-1).astype(mx.int32)
 
