@@ -16,9 +16,6 @@ Census = dict[str, dict[str, int]]  # By process, then by resource.
 # Allocators keep some of what they are given back, and MLX may put an array in a larger buffer that
 # it has spare. Whatever is counted must be back exactly.
 SLACK = {"resident bytes": 16 * 2**20, "array bytes": 64 * 2**10}
-# A GPU's buffers come in larger pages. And MLX keeps compiled code and graphs for each new shape,
-# in caches that are bounded but take longer to fill than a soak there lasts.
-GPU_WORKER_SLACK = {"resident bytes": 256 * 2**20, "array bytes": 256 * 2**10}
 SETTLING_SECONDS = 0.5  # A connection's tasks end a moment after it closes.
 
 
@@ -53,15 +50,12 @@ def take_census(daemon: Daemon) -> Census:
     return census | {"daemon": _holdings(daemon, process.pid)}
 
 
-def growth(warm: Census, last: Census, *, is_on_gpu: bool) -> list[str]:
-    def slack(process: str) -> dict[str, int]:
-        return GPU_WORKER_SLACK if is_on_gpu and process != "daemon" else SLACK
-
+def growth(warm: Census, last: Census) -> list[str]:
     return [
         f"{process}: {resource} grew from {before:,} to {last[process][resource]:,}"
         for process, holdings in warm.items()
         for resource, before in holdings.items()
-        if last[process][resource] > before + slack(process).get(resource, 0)
+        if last[process][resource] > before + SLACK.get(resource, 0)
     ]
 
 

@@ -120,7 +120,7 @@ def _strain(
         _show(title, counts)
         idle += [f"never exercised: {title}, {what}" for what, n in counts.items() if not n]
     return [
-        *growth(warm, last, is_on_gpu=IS_ON_GPU),
+        *growth(warm, last),
         *(f"{name} holds pages at rest" for name, own in last.items() if own.get("pages_in_use")),
         *idle,
         *slow_workers(workers),
