@@ -102,7 +102,8 @@ def _unify_spellings(settings: Settings, where: str) -> None:
     tables: dict[str, ModelSettings] = {}
     for name, own in settings.model.items():
         if ids[name] in tables:
-            raise UserError(f'{where}model."{name}" is a second table for that folder; merge them')
+            table = f'{where}model."{_shown(name)}"'
+            raise UserError(f"{table} is a second table for that folder; merge them")
         tables[ids[name]] = own
     settings.models, settings.model = [ids[name] for name in settings.models], tables
     others = {name: model for name, model in ids.items() if name != model}
@@ -121,7 +122,7 @@ def _suggestion(word: str, choices: Iterable[str]) -> str:
 def _require_key(settings: Settings, host: str) -> None:
     if settings.api_key is None and not is_loopback(host):
         raise UserError(
-            f"other machines can reach {host}, so it needs an API key; "
+            f"other machines can reach {_shown(host)}, so it needs an API key; "
             "set api_key in config.toml, or TREADLE_API_KEY"
         )
 

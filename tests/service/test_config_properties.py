@@ -56,6 +56,7 @@ def check(tmp_path_factory):
 @example(table={"kv_cache": 2**70, "models": ["m"]}, models={})
 @example(table={"models": ["~\0"]}, models={})
 @example(table={"a\nb": 1}, models={})
+@example(table={}, models={"/a\u2028": {}, "/a\u2028/": {}})
 def test_any_values(check, table, models):
     check(tomlkit.dumps(({"model": models} if models else {}) | table).encode())
 
@@ -70,5 +71,6 @@ def test_any_damage_to_the_manuals_example(check, start, cut, patch):
 
 @given(environment=st.dictionaries(st.sampled_from(sorted(VARIABLES)), TEXTS, max_size=2))
 @example(environment={"TREADLE_MODELS": "\udcff"})
+@example(environment={"TREADLE_HOST": "\x85"})
 def test_any_environment(check, environment):
     check(b"", environment)

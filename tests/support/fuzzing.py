@@ -28,7 +28,8 @@ def damaged(document, chance):
     """With a few values, anywhere in it, dropped, repeated, moved or replaced."""
     document = copy.deepcopy(document)
     for _ in range(chance.choice([1, 1, 1, 2, 4])):
-        places = list(_places(document))
+        if not (places := list(_places(document))):
+            break  # Everything has been dropped.
         (holder, key), (other, other_key) = chance.choices(places, k=2)
         match chance.randrange(6):
             case 0:
