@@ -72,15 +72,13 @@ def new_app(error_body: Callable[[str, RequestError], object]) -> QuartTrio:
         if scope["type"] == "websocket":
             await _refuse_websocket(send)
             return
-        is_answered, is_http1 = False, scope["type"] == "http" and scope["http_version"] != "2"
+        is_answered = False
         current_connection.get().heard_at = trio.current_time()
 
         async def shielded_send(event: ASGISendEvent) -> None:
             nonlocal is_answered
             is_answered = True
-            is_last = event["type"] == "http.response.body" and not event.get("more_body")
-            # In HTTP/2 that send would wait for ever on a client that has left.
-            if is_last and is_http1:
+            if event["type"] == "http.response.body" and not event.get("more_body"):
                 with trio.CancelScope(shield=True):
                     await send(event)
             else:

@@ -36,7 +36,7 @@ class Connection:
     def __init__(self, stream: trio.SocketStream, capacity: Capacity) -> None:
         self._stream, self.socket, self.capacity = stream, stream.socket, capacity
         self.context = WorkerContext(None)
-        self.requests = 0  # HTTP/2 can have several at once.
+        self.requests = 0  # A pipelined one may begin before the last has been tidied away.
         self.heard_at = trio.current_time()
         self.may_be_sending = False  # Its client was refused, perhaps in the middle of a body.
         self._remnant: trio.socket.SocketType | None = None

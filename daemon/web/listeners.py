@@ -15,6 +15,7 @@ from typing import Any, cast
 import hypercorn
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.typing import ConnectionState
 from quart_trio import QuartTrio
@@ -96,12 +97,25 @@ def _make_private(folder: Path) -> None:
         folder.chmod(0o700)
 
 
+def _decline_http2() -> None:
+    """In hypercorn's, one early refusal or the thousandth request ends all a connection's streams.
+
+    Some clients offer to upgrade unasked, and hypercorn has no setting with which to say no.
+    """
+
+    async def stay_with_http1(*_: object) -> None:
+        pass
+
+    cast(Any, H11Protocol)._check_protocol = stay_with_http1
+
+
 async def serve_on(
     listener: socket.socket, app: QuartTrio, until: Callable[[], Awaitable[None]]
 ) -> None:
     """Hypercorn speaks HTTP on each connection. Its own accepting has no limit, so that is ours."""
     favour_the_loop()
     collector.overlook_imports()
+    _decline_http2()
     config = hypercorn.Config()
     config.keep_alive_timeout = limits.IDLE_SECONDS
     config.include_server_header = False

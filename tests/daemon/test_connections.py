@@ -64,6 +64,16 @@ def test_requests_may_be_pipelined_and_may_ask_before_they_send_a_body(daemon):
     assert answers.endswith(b'{"status":"ok"}')
 
 
+def test_an_offer_of_http2_is_declined(daemon):
+    offer = (
+        b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\nHost"
+    )
+    with socket.create_connection(("127.0.0.1", daemon.port), 30) as connection:
+        last = HEALTH.replace(b"Host", b"Connection: close\r\nHost")
+        connection.sendall(HEALTH.replace(b"Host", offer) + last)
+        assert connection.makefile("rb").read().count(b"HTTP/1.1 200") == 2
+
+
 def test_a_hang_up_in_the_queue_computes_nothing(daemon):
     wait_until_idle(daemon)
     with daemon.send_raw("/v1/completions", EVERY_SLOT):
