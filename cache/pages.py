@@ -4,7 +4,8 @@ Every page below its group's capacity is in exactly one condition:
 - held: at least one lease counts it;
 - cold: nobody holds it, but it has a name and may be found again or evicted;
 - free.
-The groups' capacities together never exceed the budget.
+The groups' capacities together never exceed the budget. They pass the ceiling, which is lower when
+the device has refused memory, only for pages that are held.
 """
 
 import heapq
@@ -64,7 +65,7 @@ class Shelf:
 
 class Pages:
     def __init__(self, layout: Layout, budget: int) -> None:
-        self.budget = budget
+        self.budget = self.ceiling = budget
         self.shelves = tuple(Shelf(number, group) for number, group in enumerate(layout.groups))
         # Oldest first. With a shelf's number and not the shelf, the collector ignores the keys.
         self.cold: OrderedDict[tuple[int, bytes], None] = OrderedDict()
@@ -120,8 +121,9 @@ class Pages:
         wanted = list(zip(self.shelves, needs, strict=True))
         while any(len(shelf.free) < need for shelf, need in wanted):
             floors = [shelf.occupied + need for shelf, need in wanted]
-            spare = self.budget - self._bytes(floors)
-            if spare >= self.budget * _SMALLEST_RESIZE or not self.cold:
+            least = self._bytes(floors) + int(self.budget * _SMALLEST_RESIZE)
+            if least <= self.ceiling or not self.cold:
+                self.ceiling = min(max(self.ceiling, least), self.budget)
                 return self._resize(self._capacities_above(floors))
             self._evict_oldest()
         return []
@@ -131,8 +133,15 @@ class Pages:
         return self._resize([shelf.occupied for shelf in self.shelves])
 
     def forget_cold(self) -> None:
+        """With nothing to lose, the pools may try for the whole budget again."""
         while self.cold:
             self._evict_oldest()
+        self.ceiling = self.budget
+
+    def retreat(self) -> None:
+        """The device could not keep pools of this size, and what they held is lost."""
+        self.forget_cold()
+        self.ceiling = self.pool_bytes // 2  # Their size before they last doubled.
 
     def _evict_oldest(self) -> None:
         (number, name), _ = self.cold.popitem(last=False)
@@ -149,10 +158,10 @@ class Pages:
             else max(floor, 2 * shelf.capacity, step // shelf.group.page_bytes)
             for shelf, floor in zip(self.shelves, floors, strict=True)
         ]
-        if self._bytes(grown) <= self.budget * (1 - _SMALLEST_RESIZE):
+        if self._bytes(grown) <= self.ceiling - step:
             return grown
-        # Growth ends here, so share out the whole budget in proportion to use.
-        return [floor * self.budget // self._bytes(floors) for floor in floors]
+        # Growth ends here, so share out all that there is in proportion to use.
+        return [floor * self.ceiling // self._bytes(floors) for floor in floors]
 
     def _resize(self, capacities: list[int]) -> list[Resize]:
         changes = [

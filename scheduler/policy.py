@@ -198,6 +198,7 @@ class Scheduler:
 
         The others in them start again from what they have committed, if the pages are still good.
         A step with drafts ends nobody: all start again, and those that drafted do so no more.
+        Nor does a request's first loss of the pools end it, since smaller ones may do.
         """
         pairs = zip(batches[-1].owners, batches[-1].plan.pieces, strict=True)
         pieces = {each: piece for (each, lease), piece in pairs if each.lease is lease}
@@ -207,7 +208,10 @@ class Scheduler:
         outputs: list[Output] = []
         if pieces and not drafted:
             culprit = max(pieces, key=lambda s: (len(pieces[s].tokens) * pieces[s].end, s.rank))
-            outputs.append(self._fail(culprit, "out_of_memory", reason))
+            if keeps_pages or culprit.has_lost_pools:
+                outputs.append(self._fail(culprit, "out_of_memory", reason))
+        for sequence in pieces:
+            sequence.has_lost_pools |= not keeps_pages
         self.start_again(batches, keeps_pages=keeps_pages)
         return outputs
 
@@ -217,7 +221,7 @@ class Scheduler:
         for sequence in [each for each in self._running if each in touched or not keeps_pages]:
             self._admission.preempt(sequence)
         if not keeps_pages:
-            self.cache.pages.forget_cold()
+            self.cache.pages.retreat()
             self.cache.trim()
 
     def _drop_poisoned(self, sequence: Sequence, piece: Piece) -> list[Output]:

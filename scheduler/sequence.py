@@ -27,6 +27,7 @@ class Sequence:
         self.queued_seconds: float | None = None  # Known from its first admission.
         self.miss: str | None = None
         self.may_draft = True
+        self.has_lost_pools = False
         self._prompt_length = len(request.prompt)
         self._scored = request.prompt_scores if request.score_prompt else len(request.prompt) - 1
         self._cached_tokens = len(request.prompt)

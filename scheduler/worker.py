@@ -20,6 +20,7 @@ from typing import NoReturn
 import mlx.core as mx
 from msgspec.structs import replace
 
+from ..cache.disk.news import Notice
 from ..models.checkpoint.folder import CheckpointError
 from ..models.checkpoint.identity import stamp
 from .disk import open_gate
@@ -80,6 +81,7 @@ class _Worker:
     def __init__(self, engine: Engine, gate: Gate, link: _Link) -> None:
         self._engine, self._gate, self._link = engine, gate, link
         self._step_seconds, self._is_streaming = 0.0, False
+        self._ceiling = engine.scheduler.cache.pages.ceiling
 
     def serve(self) -> NoReturn:
         self._report([])
@@ -146,7 +148,14 @@ class _Worker:
             occupancy = replace(occupancy, waiting=occupancy.waiting + gate.waiting)
         occupied = sum(shelf.occupied * shelf.group.page_bytes for shelf in shelves)
         cached = occupied - occupancy.kv_bytes_in_use
-        self._link.send(Report(outputs, occupancy, cached, gate.totals, gate.take_notices()))
+        self._link.send(Report(outputs, occupancy, cached, gate.totals, self._take_notices()))
+
+    def _take_notices(self) -> list[Notice]:
+        notices, before = self._gate.take_notices(), self._ceiling
+        self._ceiling = self._engine.scheduler.cache.pages.ceiling
+        if self._ceiling < before:
+            notices.append(Notice("warning", "kv cache lacks memory", {"bytes": self._ceiling}))
+        return notices
 
 
 def _load(order: Load, link: _Link) -> tuple[Engine, Gate, Ready]:

@@ -1,4 +1,4 @@
-"""What the disk tier tells the daemon."""
+"""What the cache, and above all its disk tier, tells the daemon."""
 
 from typing import Literal
 

@@ -1,6 +1,8 @@
 """Numbers that are not finite, and memory that runs out, end only the requests concerned."""
 
 import re
+from queue import SimpleQueue
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -10,9 +12,13 @@ from support.daemons import serving
 from support.drafters import FAST, steer_drafts
 from support.engines import engine_for, run, tokens_of
 from support.simulation import LAYOUTS, simulated_engine, true_reply
+from treadle.cache.layout import Layout
 from treadle.cache.pools import Pools
 from treadle.models.plan import Sampling
+from treadle.scheduler.gate import Gate
 from treadle.scheduler.jobs import Submit
+from treadle.scheduler.messages import ClearCache
+from treadle.scheduler.worker import _Worker
 
 POISON = 1
 METAL_SAYS = "[metal::malloc] Resource limit (499000) exceeded."
@@ -143,7 +149,7 @@ def test_work_that_the_device_has_dropped_ends_the_worker(said):
 @pytest.mark.parametrize("operations", ["plain", FAST])
 def test_pools_that_fail_to_grow_are_begun_anew(monkeypatch, operations):
     small, large = submit(0, range(10, 40), 20), submit(1, range(50, 250))
-    (expected,) = run(engine_for(folder_of("qwen2"), operations), small)
+    expected = list(map(tokens_of, run(engine_for(folder_of("qwen2"), operations), large, small)))
     engine, resize = engine_for(folder_of("qwen2"), operations), Pools.resize
 
     def limited(pools, order):
@@ -155,8 +161,62 @@ def test_pools_that_fail_to_grow_are_begun_anew(monkeypatch, operations):
     engine.scheduler.add(small)
     early = [output for _ in range(5) for output in engine.advance()]
     monkeypatch.setattr(Pools, "resize", limited)
-    (failed,), rest = run(engine, large, under_way=[small])
-    assert (failed.fault, tokens_of(early + rest)) == ("out_of_memory", tokens_of(expected))
+    late, rest = run(engine, large, under_way=[small])
+    assert [tokens_of(late), tokens_of(early + rest)] == expected
+    assert engine.scheduler.occupancy.preemptions == 2
+
+
+def short_of_memory(layout, tokens):
+    """A device with pools for so many tokens, under a budget for four times as many."""
+    most = Layout(LAYOUTS[layout]).peak_bytes(tokens)
+    engine, device = simulated_engine(layout, budget=4 * most)
+    launch, refused = device.launch, []
+
+    def limited(plan):
+        if engine.scheduler.cache.pages.pool_bytes > most:
+            refused.append(plan)
+            raise MemoryError
+        return launch(plan)
+
+    def recover():
+        device.pools = [[] for _ in device.pools]
+        return False
+
+    device.launch, device.recover = limited, recover
+    return engine, refused
+
+
+@pytest.mark.parametrize("layout", ["full", "recurrent", "everything"])
+def test_a_cache_that_cannot_grow_evicts_instead(layout):
+    engine, refused = short_of_memory(layout, 3000)
+    for number in range(60):
+        request = submit(number, [number] * 200)
+        assert tokens_of(run(engine, request)[0]) == true_reply(request.prompt, 4)
+    assert len(refused) == 1
+    assert run(engine, request)[0][0].cached_tokens >= 160
+
+
+def test_a_request_for_which_it_cannot_grow_ends_alone():
+    engine, refused = short_of_memory("full", 3000)
+    small = submit(0, [1] * 5, 200)
+    reply, (failed,) = run(engine, small, submit(1, [2] * 4000))
+    assert (tokens_of(reply), failed.fault) == (true_reply(small.prompt, 200), "out_of_memory")
+    assert len(refused) == 2
+
+
+def test_a_lower_ceiling_is_logged_once_and_goes_with_the_cache():
+    (engine, _), reports = short_of_memory("full", 3000), []
+    link = SimpleNamespace(commands=SimpleQueue(), send=reports.append)
+    worker, pages = _Worker(engine, Gate(engine.scheduler), link), engine.scheduler.cache.pages
+    for number in range(30):
+        link.commands.put(submit(number, [number] * 200))
+        while not (link.commands.empty() and engine.is_idle):
+            worker.take_turn()
+    (notice,) = (notice for report in reports for notice in report.notices)
+    assert (notice.event, notice.fields) == ("kv cache lacks memory", {"bytes": pages.ceiling})
+    link.commands.put(ClearCache())
+    worker.take_turn()
+    assert pages.ceiling == pages.budget
 
 
 def test_a_stream_gets_an_error_event_and_the_worker_lives(tmp_path):
