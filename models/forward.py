@@ -115,7 +115,8 @@ class FusedForward:
         layout = self._pools.layout
         tables = build_tables(pieces, layout, len(tokens))
         long_pieces = [piece for piece in pieces if is_long(piece)]
-        ops = _EagerOps(self.kernels, layout, self._pools.arrays, tables, long_pieces)
+        pools, is_awaited = self._pools.arrays, len(long_pieces) < len(pieces)
+        ops = _EagerOps(self.kernels, layout, pools, tables, long_pieces, is_awaited=is_awaited)
         return self._model.hidden(tokens, ops)
 
     def decode_rows(self, tokens: int) -> int:

@@ -72,12 +72,16 @@ class FusedOps(FusedRowOps):
         pools: Mapping[int, mx.array],
         tables: Tables,
         long_pieces: Sequence[Piece] = (),
+        *,
+        is_awaited: bool = False,
     ) -> None:
         super().__init__(kernels)
         self._layout, self._pools, self._tables = layout, pools, tables
         self._long_rows = sum(len(piece.tokens) for piece in long_pieces)
         self._long = {
-            key: long_runs(long_pieces, int(key), layout.groups[int(key)], kernels)
+            key: long_runs(
+                long_pieces, int(key), layout.groups[int(key)], kernels, is_awaited=is_awaited
+            )
             for key in tables["attention"]
         }
 

@@ -36,10 +36,15 @@ class LongRun(Protocol):
 
 
 def long_runs(
-    pieces: Sequence[Piece], number: int, group: Group, kernels: Kernels
+    pieces: Sequence[Piece], number: int, group: Group, kernels: Kernels, *, is_awaited: bool
 ) -> list[LongRun]:
+    """A step that others await cannot afford MLX's set-up for a shape that may be new."""
     runs: list[LongRun] = []
-    for is_tiled, run in groupby(pieces, lambda piece: _is_tiled(piece, group, kernels.dialect)):
+    has_tiles = _has_tiles(group, kernels.dialect)
+    roads = groupby(
+        pieces, lambda piece: has_tiles and (is_awaited or not _suits_mlx(piece, group, kernels))
+    )
+    for is_tiled, run in roads:
         if is_tiled:
             runs.append(_Tiled(list(run), number, group, kernels))
         else:
@@ -47,13 +52,16 @@ def long_runs(
     return runs
 
 
-def _is_tiled(piece: Piece, group: Group, dialect: Dialect) -> bool:
+def _has_tiles(group: Group, dialect: Dialect) -> bool:
+    size, dtype = group.declared.shape[-1], getattr(mx, group.declared.dtype)
+    return dialect.has_tiles_for(dtype) and size in attention.TILED_HEAD_SIZES
+
+
+def _suits_mlx(piece: Piece, group: Group, kernels: Kernels) -> bool:
     """MLX's attention is the faster only where it is fused, has no mask and is mostly filled."""
-    size, dtype, block = group.declared.shape[-1], group.declared.dtype, dialect.attention_block
-    if not dialect.has_tiles_for(getattr(mx, dtype)) or size not in attention.TILED_HEAD_SIZES:
-        return False
+    block = kernels.dialect.attention_block
     is_large = len(piece.tokens) > block // 2 and piece.end > block
-    return not is_large or group.window is not None or size > WIDEST_FUSED_EVERYWHERE
+    return is_large and group.window is None and group.declared.shape[-1] <= WIDEST_FUSED_EVERYWHERE
 
 
 class _Tiled:

@@ -7,7 +7,9 @@ import pytest
 
 from support.engines import kernels
 from support.kernels import assert_close, check_attention, noise, sabotage
+from treadle.cache.layout import Layout
 from treadle.models import kernel_check
+from treadle.models.forward import FusedForward, PlainForward
 from treadle.models.kernels import product
 from treadle.models.kernels.library import Kernels
 from treadle.models.layers.linear import DenseMatrix, Format, QuantizedMatrix
@@ -15,6 +17,7 @@ from treadle.models.layers.stack import DenseStack, Pairs, QuantizedStack
 from treadle.models.ops.fused import FusedRowOps
 from treadle.models.ops.interface import GELU, SILU, Activation
 from treadle.models.ops.plain import PlainRowOps
+from treadle.models.probes import noisy_pools, probe_pieces
 from treadle.scheduler.diagnosis import PROBES, random_model
 
 
@@ -142,6 +145,21 @@ def test_tiled_pieces_on_both_sides_of_a_gathered_one(monkeypatch):
     library = Kernels(dataclasses.replace(kernels(with_tiles=True).dialect, attention_block=64))
     monkeypatch.setattr("treadle.models.ops.tables._SHORT_READS", 0)
     check_attention([(5, 1), (70, 9), (50, 40), (0, 17)], 2, 1, 128, "bfloat16", library)
+
+
+@pytest.mark.parametrize(("first", "unused"), [(0, "gather"), (4, "attend_in_tiles")])
+def test_a_large_piece_is_gathered_only_if_no_decode_awaits_it(monkeypatch, first, unused):
+    library = Kernels(dataclasses.replace(kernels(with_tiles=True).dialect, attention_block=64))
+    monkeypatch.setattr("treadle.models.ops.tables._SHORT_READS", 0)
+    monkeypatch.setattr(f"treadle.models.kernels.attention.{unused}", None)
+    model = random_model(PROBES["attention"] | {"head_dim": 64})
+    layout = Layout(model.states)
+    pieces, pages = probe_pieces(layout, model.vocab_size, [(3, 1)] * 4 + [(50, 40)])
+    tokens = mx.array([token for piece in pieces[first:] for token in piece.tokens])
+    fused = FusedForward(model, noisy_pools(layout, pages), library)
+    plain = PlainForward(model, noisy_pools(layout, pages))
+    got, expected = (forward.hidden(tokens, pieces[first:]) for forward in (fused, plain))
+    assert_close(got, expected, "bfloat16")
 
 
 @pytest.mark.parametrize(
