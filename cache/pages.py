@@ -18,6 +18,8 @@ from .layout import Group, Layout
 
 # Pools change size by at least this share of the budget, since each change copies them.
 _SMALLEST_RESIZE = 1 / 32
+# One page in so many is spare after a leap, as for a restore, or the next page would double a pool.
+_HEADROOM = 8
 
 
 class Resize(Struct, frozen=True):
@@ -155,7 +157,7 @@ class Pages:
         grown = [
             shelf.capacity
             if shelf.capacity >= floor
-            else max(floor, 2 * shelf.capacity, step // shelf.group.page_bytes)
+            else max(floor + floor // _HEADROOM, 2 * shelf.capacity, step // shelf.group.page_bytes)
             for shelf, floor in zip(self.shelves, floors, strict=True)
         ]
         if self._bytes(grown) <= self.ceiling - step:

@@ -21,6 +21,15 @@ def computed(cache, tokens):
     return lease
 
 
+def test_a_pool_that_leaps_has_room_for_the_next_pages_too():
+    layout = Layout([FULL])
+    cache = PrefixCache(layout, layout.peak_bytes(2**16))
+    lease = computed(cache, [0] * 2**14)
+    assert len(cache.take_resizes()) == 1
+    assert cache.reserve(lease, 1000)
+    assert not cache.take_resizes()
+
+
 def test_a_name_covers_the_model_and_every_earlier_token():
     names = {
         chain([0] * 32).digest(32),

@@ -111,7 +111,8 @@ def test_a_restore_that_runs_out_of_memory_ends_no_request(tmp_path, monkeypatch
     second.turn()
     monkeypatch.setattr(Pools, failing, fail)
     assert [tokens_of(second.ask(text(300))), tokens_of(second.finish(stream))] == expected
-    assert [notice.event for notice in second.notices] == ["disk cache lacks memory"]
+    events = ["disk cache lacks memory", *["kv cache lacks memory"] * (failing == "resize")]
+    assert [notice.event for notice in second.notices] == events
 
 
 def test_another_back_end_does_not_hit(tmp_path):
