@@ -18,6 +18,7 @@ from .plan import Piece
 
 T = TypeVar("T")
 _NORMS_A_START = 8  # About four layers.
+_MOST_BYTES_AHEAD = 2**31
 
 
 class Forward(Protocol):
@@ -86,14 +87,24 @@ class PlainForward:
 
 
 class _EagerOps(FusedOps):
-    """Starts the GPU on each few layers while Python builds the next ones."""
+    """Starts the GPU on each few layers while Python builds the next ones.
 
-    _norms = 0
+    Started work holds its arrays until it has run. MLX on CUDA waits for memory only within long
+    runs of kernels, so nothing else would keep a whole pass's arrays from being held at once.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._norms, self._most_bytes = 0, mx.get_active_memory() + _MOST_BYTES_AHEAD
+        self._started: tuple[mx.array, ...] = ()
 
     def add_norm(self, *arguments: Any, **options: Any) -> tuple[mx.array, mx.array]:
         results, self._norms = super().add_norm(*arguments, **options), self._norms + 1
         if self._norms % _NORMS_A_START == 0:
             start_evaluating(results)
+            if mx.get_active_memory() > self._most_bytes:
+                evaluate(self._started)  # The start before this one, so the GPU still has work.
+            self._started = results
         return results
 
 

@@ -4,7 +4,8 @@ import mlx.core as mx
 import pytest
 
 from support.checkpoints import folder_of
-from support.engines import ON_GPU, OPERATIONS, engine_for
+from support.engines import ON_GPU, OPERATIONS, engine_for, run
+from treadle.models import forward
 from treadle.scheduler.jobs import Submit
 
 # The stand-in for Metal allocates as no GPU does.
@@ -54,6 +55,18 @@ def test_other_kinds_of_state_are_written_in_place_too(name, operations):
         each.capacity * each.group.page_bytes for each in engine.scheduler.cache.pages.shelves
     )
     assert mx.get_peak_memory() - before < smallest_pool / 2
+
+
+@pytest.mark.parametrize(("allowed", "waits"), [(2**31, 0), (2**20, 2)])
+def test_a_prefill_that_holds_much_waits_for_all_but_its_latest_layers(monkeypatch, allowed, waits):
+    started, awaited = [], []
+    monkeypatch.setattr(forward, "_NORMS_A_START", 1)
+    monkeypatch.setattr(forward, "_MOST_BYTES_AHEAD", allowed)
+    monkeypatch.setattr(forward, "start_evaluating", lambda arrays: started.append(id(arrays[0])))
+    monkeypatch.setattr(forward, "evaluate", lambda arrays: awaited.append(id(arrays[0])))
+    monkeypatch.setattr(mx, "get_active_memory", lambda: len(started) * 300_000)
+    run(engine_for(folder_of("qwen3"), "fused"), Submit(id=0, prompt=[1] * 20, max_tokens=1))
+    assert (len(started), awaited) == (5, started[2 : 2 + waits])
 
 
 @real_operations
