@@ -2,7 +2,8 @@
 
     python benchmarks/paged_attention.py [--sequences 1 16] [--context 4096] [--rows 1 4 8]
 
-The heads are Qwen3-8B's. A figure is the median time for a layer.
+The heads are Qwen3-8B's. A figure is the median time for a layer. It cannot fall below what the
+host takes to launch the kernels, which `--context 16` shows.
 """
 
 import argparse

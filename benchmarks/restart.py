@@ -89,13 +89,14 @@ def measure(model: str | Path, home: Path, tokens: int, runs: range, flags: list
         with treadle(model, *flags, env=env) as server:
             prepare(files)
             restored = [first_token(server, run, tokens) for run in runs]
-            rates = restore_rates(server)
+            rates, has_fallen_back = restore_rates(server), "disk cache copies slowly" in server.log
         if len(rates) != len(runs):
             raise RuntimeError("not every prompt came from the disk; is there room on it?")
         ours = figures(restored)
         more = {
             "sooner": round(figures(cold)["first_token_seconds"] / ours["first_token_seconds"], 1),
             "same_tokens": [each.text for each in restored] == [each.text for each in cold],
+            "pinned_copies_failed": has_fallen_back,
             "restore_gb_per_second": round(statistics.median(rates) / 1e9, 2),
             "disk_gb_per_second": round(disk_rate / 1e9, 2),
         }
