@@ -1,6 +1,7 @@
 """How much a client may ask of the daemon. Each figure is far above real use."""
 
-# One request's body.
+# One request's head and body.
+HEADER_BYTES = 2**16
 BODY_BYTES = 32 * 2**20
 JSON_DEPTH = 128
 JSON_CONTAINERS = 250_000  # Objects and arrays, which cost 60 to 200 bytes for two of text.
@@ -29,6 +30,9 @@ TEMPLATE_SECONDS_AN_ITEM = 0.005  # More for each message and tool.
 TEMPLATE_SECONDS_A_VALUE = 0.0002  # And for each value in them: some templates spell out each.
 TEMPLATE_SECONDS_AT_MOST = 30.0
 
+# Its reply, in values: a token is one, and so is each of its log-probabilities.
+REPLY_VALUES = 2**21
+
 # Its share of a model. Further choices give way to other requests.
 CHOICES_AT_FULL_PRIORITY = 8
 
@@ -37,6 +41,9 @@ OPEN_REQUESTS = 2048
 OPEN_BODY_BYTES = 4 * BODY_BYTES
 OPEN_CHOICES = 4096
 OPEN_TOKENS = 2**24
+OPEN_REPLY_VALUES = 2 * REPLY_VALUES
+FREE_BODY_BYTES = 2**16  # So much of each request does not count.
+FREE_REPLY_VALUES = 1024
 SPARE_CONNECTIONS = 32  # Beyond the open requests, for health checks and for being refused.
 RETRY_AFTER_SECONDS = 1
 

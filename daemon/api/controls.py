@@ -11,6 +11,7 @@ from ...models.checkpoint.folder import Json
 from ...models.plan import Sampling
 from .. import limits
 from ..errors import RequestError
+from ..quota import Share
 from ..serving.generation import Request
 from ..serving.model import LoadedModel
 from ..text.chat import Chat
@@ -69,6 +70,7 @@ class Controls(Struct, kw_only=True):
         **rest: Any,
     ) -> Request:
         """One that has passed the model's check, and has its place in the queue."""
+        capacity = current_connection.get().capacity
         request = Request(
             id=request_id(),
             prompts=prompts,
@@ -77,6 +79,7 @@ class Controls(Struct, kw_only=True):
             ignore_eos=self.ignore_eos,
             priority=self.priority,
             cache_salt=self.cache_salt,
+            unread=Share(capacity.reply_values, limits.FREE_REPLY_VALUES),
             **rest,
         )
         if request.grammar and not model.profile.end_tokens:
@@ -85,8 +88,15 @@ class Controls(Struct, kw_only=True):
                 param="model",
             )
         model.check(request, prompt_field)
-        tokens, capacity = sum(map(len, prompts)), current_connection.get().capacity
+        tokens = sum(map(len, prompts))
         check_all_choices(tokens, request.copies, prompt_field)
+        if request.room_for_replies < (request.max_tokens != 0):
+            raise RequestError(
+                f"echoing {prompt_field} makes more than {limits.REPLY_VALUES:,} tokens and "
+                "log-probabilities over all choices; lower logprobs or n, or send fewer prompts",
+                param="logprobs",
+                code="limit_exceeded",
+            )
         capacity.choices.take(len(prompts) * request.copies)
         capacity.tokens.take(tokens * request.copies)
         return request

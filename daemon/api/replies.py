@@ -114,6 +114,7 @@ class _News:
 
     async def _word(self) -> bytes:
         deltas = [self._waiting.popleft() for _ in range(min(len(self._waiting), _DELTAS_A_WRITE))]
+        self._generation.let_go(deltas)
         if self._dialogue.echoes:
             return await off_loop(self._dialogue.progress, self._generation, deltas)
         return self._dialogue.progress(self._generation, deltas)

@@ -10,7 +10,9 @@ import trio
 
 from ...models.plan import Sampling, Score
 from ...scheduler.jobs import Fault, Finish, Output, Submit
+from .. import limits
 from ..errors import RequestError
+from ..quota import Share
 from ..text.parsing.parser import Expectation, ReplyParser
 from ..text.parsing.reply import Fragment
 from ..text.streaming import Detokenizer, StopScanner
@@ -42,6 +44,18 @@ class Request:
     more_end_tokens: frozenset[int] = frozenset()  # Beside the model's own.
     expectation: Expectation | None = None  # None takes the whole reply for text.
     grammar: str | None = None
+    unread: Share  # Of the values in its reply.
+
+    @property
+    def values_a_token(self) -> int:
+        return 1 if self.top_logprobs is None else 2 + self.top_logprobs
+
+    @property
+    def room_for_replies(self) -> int:
+        """The tokens that each choice may add, within the limit on a reply's values."""
+        scored = sum(map(len, self.prompts)) * self.copies * self.score_prompt
+        tokens = limits.REPLY_VALUES // self.values_a_token - scored
+        return tokens // (len(self.prompts) * self.copies)
 
 
 class Delta(msgspec.Struct, frozen=True):
@@ -134,10 +148,7 @@ class Usage:
 
 
 class Generation:
-    """A request under way. Its deltas wait here, so a slow reader holds up nothing else.
-
-    The context limit bounds how many can wait.
-    """
+    """A request under way. Its deltas wait here, so a slow reader holds up nothing else."""
 
     def __init__(self, request: Request, profile: Profile, context_limit: int) -> None:
         self.request = request
@@ -172,7 +183,8 @@ class Generation:
 
     def submission(self, number: int, choice: Choice) -> Submit:
         """What any worker needs in order to go on with `choice` from where it stands."""
-        request, room = self.request, self._context_limit - len(choice.prompt)
+        request = self.request
+        room = min(self._context_limit - len(choice.prompt), request.room_for_replies)
         seed = _seed_of_copy(request.sampling.seed, choice.index % request.copies)
         ends = self._profile.end_tokens | request.more_end_tokens
         return Submit(
@@ -195,11 +207,23 @@ class Generation:
         if output.error:
             status = _FAULT_STATUSES[output.fault]
             self.fail(RequestError(output.error, status=status, code=output.fault))
-        elif delta := choice.absorb(output):
+            return
+        tokens = len(output.prompt_scores) + (output.token is not None)
+        try:
+            self.request.unread.change(tokens * self.request.values_a_token)
+        except RequestError as error:
+            self.fail(error)
+            return
+        if delta := choice.absorb(output):
             self.first_token_at = self.first_token_at or time.monotonic()
             self._unfinished -= delta.finish is not None
             self._deltas.append(delta)
             self._reader.unpark_all()
+
+    def let_go(self, deltas: list[Delta]) -> None:
+        """The reader holds these no longer."""
+        tokens = sum(delta.token is not None for delta in deltas)
+        self.request.unread.change(-tokens * self.request.values_a_token)
 
     def fail(self, error: RequestError) -> None:
         if self._unfinished:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import cast
 
 import msgspec
 import structlog
@@ -9,13 +10,14 @@ import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, ASGISendEvent, Scope
 from quart import Response, has_request_context, request
 from quart_trio import QuartTrio
-from werkzeug.exceptions import HTTPException
+from werkzeug.exceptions import BadHost, HTTPException
 from werkzeug.routing import BaseConverter
 
 from .. import limits
 from ..errors import RequestError, UserError, internal_error
 from ..exchange import current_exchange, new_exchange
 from .connections import current_connection
+from .heads import check_head, refuse_head
 
 _log = structlog.get_logger()
 
@@ -69,9 +71,7 @@ def new_app(error_body: Callable[[str, RequestError], object]) -> QuartTrio:
         scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable
     ) -> None:
         """Hypercorn cleans up inside the last send, which Quart would cancel as a disconnect."""
-        if scope["type"] == "websocket":
-            await _refuse_websocket(send)
-            return
+        assert scope["type"] != "lifespan"
         is_answered = False
         current_connection.get().heard_at = trio.current_time()
 
@@ -84,8 +84,21 @@ def new_app(error_body: Callable[[str, RequestError], object]) -> QuartTrio:
             else:
                 await send(event)
 
+        async def refuse(error: RequestError) -> None:
+            current_connection.get().may_be_sending = True
+            body = error_body(scope["path"], refusal_for(error))
+            await refuse_head(scope, shielded_send, error.status, body)
+
         with new_exchange() as exchange:
-            await inner(scope, receive, shielded_send)
+            try:
+                check_head(scope)
+                await inner(scope, receive, shielded_send)
+            except* RequestError as errors:
+                await refuse(cast(RequestError, errors.exceptions[0]))
+            except* (BadHost, IndexError, ValueError):  # Quart parses before its handlers apply.
+                if is_answered:
+                    raise
+                await refuse(RequestError("the URL or the Host header is malformed"))
         if not (is_answered or exchange.has_generated):  # Its client left, as during a long load.
             seconds = round(time.monotonic() - exchange.started_at, 4)
             _log.info("request", request=exchange.id, outcome="cancelled", seconds=seconds)
@@ -107,13 +120,6 @@ def refusal_for(error: Exception) -> RequestError:
 def body_too_large() -> RequestError:
     message = f"the body is larger than {limits.BODY_BYTES:,} bytes"
     return RequestError(message, status=413, code="limit_exceeded")
-
-
-async def _refuse_websocket(send: ASGISendCallable) -> None:
-    body = msgspec.json.encode({"error": {"message": "there are no WebSockets here; use HTTP"}})
-    headers = [(b"content-type", b"application/json")]
-    await send({"type": "websocket.http.response.start", "status": 426, "headers": headers})
-    await send({"type": "websocket.http.response.body", "body": body, "more_body": False})
 
 
 def _log_refusal(refusal: RequestError) -> None:

@@ -12,6 +12,7 @@ from quart import request
 from .. import limits
 from ..errors import RequestError
 from ..exchange import current_exchange
+from ..quota import Share
 from .app import body_too_large
 from .connections import current_connection
 from .threads import LARGE_BODY, off_loop
@@ -20,13 +21,14 @@ T = TypeVar("T")
 _COMPLAINT = re.compile(r"(?P<fault>.*?)(?: - at (?:`key` in )?`\$(?P<path>.*)`)?", re.DOTALL)
 _HIGH, _LOW = rb"\\u[dD][89abAB]\w\w", rb"\\u[dD][c-fC-F]\w\w"
 _HALF_A_PAIR = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
-_FREE_BYTES = 2**16  # Of each body, so that large ones cannot shut small ones out.
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 
 
-async def read_fields() -> dict[str, Any]:
+async def read_fields(*, may_be_empty: bool = False) -> dict[str, Any]:
     """The body's JSON object, whatever the content type says. A null field counts as absent."""
     data = await _read_body()
+    if may_be_empty and not data:
+        return {}
     return await off_loop(_fields_in, data) if len(data) > LARGE_BODY else _fields_in(data)
 
 
@@ -49,14 +51,13 @@ def _without_point(value: object) -> object:
 
 async def _read_body() -> bytes:
     exchange, connection = current_exchange.get(), current_connection.get()
-    chunks: list[bytes] = []
+    chunks, share = list[bytes](), Share(connection.capacity.body_bytes, limits.FREE_BODY_BYTES)
     with trio.move_on_after(limits.BODY_SECONDS) as patience:
         async for chunk in request.body:
             exchange.body_bytes += len(chunk)
             if exchange.body_bytes > limits.BODY_BYTES:
                 raise body_too_large()
-            if exchange.body_bytes > _FREE_BYTES:
-                connection.capacity.body_bytes.take(len(chunk))
+            share.change(len(chunk))
             exchange.json.add(chunk)
             chunks.append(chunk)
             patience.deadline += len(chunk) / limits.BODY_BYTES_A_SECOND

@@ -1,29 +1,12 @@
-"""What the requests on one socket may hold together. Past that, they are told to come back."""
+"""What the requests on one socket may hold together."""
 
 import resource
 
 from .. import limits
-from ..errors import RequestError
-from ..exchange import current_exchange
+from ..quota import Quota
 
 _DESCRIPTORS_KEPT = 64  # For logs, checkpoints and workers.
 _MOST_FOR_CONTROL = 256
-
-
-class Quota:
-    def __init__(self, most: int, noun: str) -> None:
-        self._most, self._noun, self._taken = most, noun, 0
-
-    def take(self, amount: int = 1) -> None:
-        """Until the current request ends."""
-        if self._taken + amount > self._most:
-            message = f"the server is at its limit of {self._most:,} {self._noun}; try again soon"
-            raise RequestError(message, status=429, code="rate_limit_exceeded")
-        self._taken += amount
-        current_exchange.get().at_end.callback(self._give_back, amount)
-
-    def _give_back(self, amount: int) -> None:
-        self._taken -= amount
 
 
 class Capacity:
@@ -36,6 +19,7 @@ class Capacity:
         self.body_bytes = Quota(limits.OPEN_BODY_BYTES, "bytes in open requests")
         self.choices = Quota(limits.OPEN_CHOICES, "choices running or queued")
         self.tokens = Quota(limits.OPEN_TOKENS, "prompt tokens running or queued")
+        self.reply_values = Quota(limits.OPEN_REPLY_VALUES, "values in replies not yet read")
 
 
 def _connections(for_control: bool) -> int:

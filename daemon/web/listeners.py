@@ -118,6 +118,7 @@ async def serve_on(
     _decline_http2()
     config = hypercorn.Config()
     config.keep_alive_timeout = limits.IDLE_SECONDS
+    config.h11_max_incomplete_size = 2 * limits.HEADER_BYTES  # Below that, we name the limit.
     config.include_server_header = False
     config.errorlog = logging.getLogger("hypercorn")
 

@@ -81,6 +81,11 @@ EXCESSES = {
     "stop": ([CHAT], lambda: {"stop": "a" * 1025}, "1024"),
     "n": ([CHAT], lambda: {"n": 129}, "128"),
     "all choices": ([COMPLETIONS], lambda: {"prompt": [1] * 40_000, "n": 128}, "4,194,304"),
+    "echo": (
+        [COMPLETIONS],
+        lambda: {"prompt": [1] * 300, "n": 128, "echo": True, "logprobs": 20},
+        "600,000 tokens and log-probabilities",
+    ),
     "logit_bias": (CHATS, lambda: {"logit_bias": dict.fromkeys(range(4097), 1)}, "4096"),
     "name": ((CHAT, "/tokenize"), lambda: {"model": "a" * 1025}, "1024"),
     "context": (CHATS, lambda: said("the tide " * 100_000), "more than 36864 tokens"),
@@ -173,6 +178,29 @@ def test_a_full_queue_says_when_to_come_back(confined, requests, n, length, name
     assert confined.chat(max_tokens=1).choices
 
 
+def test_a_reply_ends_at_its_limit_and_what_a_stream_has_read_does_not_count(confined):
+    body = ENDLESS | {"n": 128, "logprobs": 20, "stream_options": {"include_usage": True}}
+    *chunks, last = events(confined, COMPLETIONS, body)
+    assert {chunk["choices"][0]["finish_reason"] for chunk in chunks} == {None, "length"}
+    assert last["usage"]["completion_tokens"] == 128 * (600_000 // 22 // 128)
+
+
+def test_replies_that_wait_share_a_limit_which_spares_small_ones(confined):
+    body = ENDLESS | {"n": 64, "logprobs": 20, "stream": False}
+    refusal = confined.http.post(COMPLETIONS, json=body)
+    assert (refusal.status_code, "100,000 values" in refusal.text) == (429, True)
+    assert confined.http.post(COMPLETIONS, json=body | {"max_tokens": 70}).status_code == 200
+
+
+@pytest.mark.parametrize(("size", "status"), [(65_000, 200), (66_000, 431), (2**18, 431)])
+def test_headers_have_a_limit(confined, size, status):
+    with connect(confined) as connection:
+        connection.sendall(
+            b"GET /health HTTP/1.1\r\nHost: localhost\r\nX: %b\r\n\r\n" % (b"a" * size)
+        )
+        assert connection.recv(12) == b"HTTP/1.1 %d" % status
+
+
 def test_large_bodies_share_a_limit(confined):
     head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {limits.BODY_BYTES}\r\n\r\n"
     large = {"model": "tiny", "prompt": "a", "x": " " * (limits.BODY_BYTES - 99)}
@@ -216,10 +244,9 @@ def test_a_reader_that_stalls_for_good_is_dropped(confined):
     [
         b"GET /health HTTP/1.1\r\nHost: localhost\r\nUpgrade: h2c\r\nHTTP2-Settings: \xff!\r\n\r\n",
         b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\xff" * 99,
-        b"GET / HTTP/1.1\r\nHost: localhost\r\nX: " + b"a" * 2**17,
         b"\x16\x03\x01\r\n\r\n",
     ],
-    ids=["upgrade", "frames", "header", "tls"],
+    ids=["upgrade", "frames", "tls"],
 )
 def test_broken_http_ends_only_its_own_connection(confined, sent):
     with connect(confined) as connection, suppress(ConnectionError):

@@ -17,7 +17,7 @@ from ...text.parsing.reply import Fragment
 from ..content import Part, past_call, required, text_of, tool
 from ..controls import FEW_MESSAGES, FEW_TOOLS, Positive, ToolName, unsupported
 from .options import Options, TopCount
-from .replies import OpenAIDialogue, finite
+from .replies import OpenAIDialogue, finite, packed
 
 _READ_AS = {"developer": "system", "function": "tool"}
 _FIELDS = {"reasoning": "reasoning_content", "text": "content"}
@@ -158,8 +158,10 @@ class ChatDialogue(OpenAIDialogue):
                 for index, call in self._calls(choice, of_calls).items()
             ]
         scored = [
-            self._scored(delta.token, delta.score.logprob)
-            | {"top_logprobs": [self._scored(*entry) for entry in delta.score.top]}
+            packed(
+                self._scored(delta.token, delta.score.logprob)
+                | {"top_logprobs": [self._scored(*entry) for entry in delta.score.top]}
+            )
             for delta in deltas
             if delta.score and delta.token is not None
         ]

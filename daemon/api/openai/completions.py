@@ -18,7 +18,7 @@ from ...web.body import convert
 from ...web.threads import off_loop
 from ..controls import Count, check_all_choices
 from .options import Options, TopCount
-from .replies import OpenAIDialogue, finite
+from .replies import OpenAIDialogue, finite, packed
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route alone.
 
@@ -125,7 +125,7 @@ class CompletionDialogue(OpenAIDialogue):
         logprobs = {
             "tokens": [self._spelling(token) for token, _ in scored],
             "token_logprobs": [score and finite(score.logprob) for _, score in scored],
-            "top_logprobs": [score and self._top(token, score) for token, score in scored],
+            "top_logprobs": [score and packed(self._top(token, score)) for token, score in scored],
             "text_offset": [cursor.pass_over(token) for token, _ in scored],
         }
         return {"text": text, "logprobs": logprobs}

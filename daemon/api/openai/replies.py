@@ -4,6 +4,8 @@ import time
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+import msgspec
+
 from ....models.checkpoint.folder import Json
 from ...errors import RequestError
 from ...serving.generation import Choice, Delta, Generation, Usage
@@ -19,6 +21,11 @@ _LOWEST_LOGPROB = -9999.0
 
 def finite(logprob: float) -> float:
     return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+
+
+def packed(value: object) -> msgspec.Raw:
+    """As JSON, a token's log-probabilities take a fraction of the memory."""
+    return msgspec.Raw(msgspec.json.encode(value))
 
 
 class OpenAIDialogue(ABC):
