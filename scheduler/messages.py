@@ -26,6 +26,7 @@ class Load(Struct, tag=True, frozen=True, kw_only=True):
     """The first message to a worker."""
 
     folder: str
+    stamp: str | None = None  # The folder's, when the daemon read its tokenizer and template.
     kv_budget: int | None = None  # None asks for a default that suits the machine.
     kv_bits: int = 16  # 16 keeps the model's own type.
     disk: DiskOrder | None = None

@@ -14,6 +14,7 @@ import threading
 import time
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
@@ -159,6 +160,8 @@ class _Worker:
 
 
 def _load(order: Load, link: _Link) -> tuple[Engine, Gate, Ready]:
+    if order.stamp and order.stamp != stamp([Path(order.folder)]):
+        raise CheckpointError("its files have changed; the next request loads it afresh")
     before = stamp(order.checkpoints)
     engine, ready = start_engine(order)
     if order.disk and stamp(order.checkpoints) == before:

@@ -25,6 +25,10 @@ _SHUTTING_DOWN = "the server is shutting down"
 _log = structlog.get_logger()
 
 
+def _shutting_down() -> RequestError:
+    return RequestError(_SHUTTING_DOWN, status=503, code="shutting_down")
+
+
 class Registry:
     def __init__(self, settings: Settings, nursery: trio.Nursery) -> None:
         """Models stay for as long as `nursery` does."""
@@ -121,7 +125,7 @@ class Registry:
 
         await self.changes.until(lambda: self._is_closing or can_enter())
         if self._is_closing:
-            raise RequestError(_SHUTTING_DOWN, status=503)
+            raise _shutting_down()
         if not (slot := self.slots.get(name)):
             slot = self._new_slot(name)
             self._nursery.start_soon(self._stay, slot)
@@ -145,13 +149,15 @@ class Registry:
     def close(self) -> None:
         self._is_closing = True
         for slot in self.slots.values():
-            slot.fail(RequestError(_SHUTTING_DOWN, status=503, code="shutting_down"))
+            slot.fail(_shutting_down())
         self.changes.announce()
 
     async def _only_model(self) -> str:
         for names in (list(dict.fromkeys(self._settings.models)), list(self.slots)):
             if len(names) == 1:
                 return names[0]
+        if len(names := await self.catalog.models()) == 1:
+            return names[0]
         known = ", ".join(await self.catalog.names())
         raise RequestError(f"model is required; choose one of: {known}", param="model")
 

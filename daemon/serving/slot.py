@@ -10,6 +10,7 @@ import structlog
 import trio
 
 from ...models.checkpoint.folder import CheckpointError
+from ...models.checkpoint.identity import stamp
 from ...scheduler.messages import DiskOrder, Load, Ready
 from ..errors import RequestError
 from ..exchange import Exchange
@@ -33,6 +34,7 @@ _T = TypeVar("_T")
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    stamp: str
     profile: Profile
     needs: Needs  # The drafter's too.
     draft: str
@@ -103,19 +105,20 @@ class Slot:
 
     async def examine(self) -> Checkpoint:
         """Read all that can be read of the model without loading it."""
-        folder, profile = await _in_time(self._read)
+        folder, its_stamp, profile = await _in_time(self._read)
         search = await _in_time(lambda: drafter.Search(self.name, folder, self._settings))
         choice = await trio.to_thread.run_sync(search.choose, abandon_on_cancel=True)
         if not choice.needs.supported:
             raise CheckpointError(choice.needs.reason)
         for reason in choice.passed_over:
             _log.warning("drafter passed over", model=self.name, reason=reason)
-        return Checkpoint(folder, profile, choice.needs, choice.draft)
+        return Checkpoint(folder, its_stamp, profile, choice.needs, choice.draft)
 
     async def host(self, checkpoint: Checkpoint, kv_budget: int) -> None:
         """Serve until it is time to leave, or until no worker can be kept running."""
         order = Load(
             folder=str(checkpoint.folder),
+            stamp=checkpoint.stamp,
             kv_budget=kv_budget,
             kv_bits=self.settings.kv_bits or 16,
             disk=_disk_order(self._settings),
@@ -154,10 +157,10 @@ class Slot:
             self.model.used_at = trio.current_time()
         self._changes.announce()
 
-    def _read(self) -> tuple[Path, Profile]:
+    def _read(self) -> tuple[Path, str, Profile]:
         if not (folder := hub.find(self.name)):
             raise CheckpointError("it is not downloaded; run `treadle models pull`")
-        return folder, read_profile(folder, tool_format=self.settings.tool_format)
+        return folder, stamp([folder]), read_profile(folder, tool_format=self.settings.tool_format)
 
     async def _cancel_when_done(self, scope: trio.CancelScope) -> None:
         while self.is_busy or not self.leaving_because:

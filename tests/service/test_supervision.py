@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from support.checkpoints import change_json, copy_checkpoint
 from support.daemons import INSTALLED, eventually, is_gone, logged, serving
 
 LENGTH = 80
@@ -127,6 +128,18 @@ def test_a_worker_that_cannot_restart_fails_requests_but_not_the_daemon(tiny, fa
         assert daemon.http.get("/health").status_code == 200
 
 
+def test_a_reply_is_not_resumed_on_files_that_have_changed(tmp_path, faults):
+    folder = copy_checkpoint("mistral", tmp_path / "model")
+    with own_daemon(folder, env=faults) as daemon:
+        (stream,) = slowed_streams(daemon, 1)
+        change_json(folder / "config.json", max_position_embeddings=128)
+        os.kill(daemon.status()["worker_pid"], signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="its files have changed"):
+            read(stream)
+        assert daemon.chat(max_tokens=1).usage.completion_tokens == 1
+        assert daemon.status()["context_limit"] == 128
+
+
 def test_sigterm_lets_streams_finish_and_refuses_new_ones(tiny, faults):
     with (
         own_daemon(tiny, env=faults, config="drain_seconds = 50") as daemon,
@@ -136,8 +149,9 @@ def test_sigterm_lets_streams_finish_and_refuses_new_ones(tiny, faults):
         (stream,) = slowed_streams(daemon, 1)
         daemon.process.terminate()
         eventually(lambda: "shutting down" in daemon.http.get("/health").text)
-        with pytest.raises(openai.InternalServerError, match="shutting down"):
+        with pytest.raises(openai.InternalServerError, match="shutting down") as refusal:
             daemon.chat()
+        assert refusal.value.code == "shutting_down"
         (daemon.home / "slow").unlink()
         assert len(read(stream)[1]) == LENGTH
         with pytest.raises(subprocess.TimeoutExpired):
