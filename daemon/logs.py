@@ -2,7 +2,10 @@
 
 import logging
 import logging.handlers
+import os
 import sys
+from contextlib import suppress
+from io import TextIOWrapper
 from pathlib import Path
 
 import structlog
@@ -14,6 +17,26 @@ from .settings import Settings
 _SHARED = [structlog.stdlib.add_log_level, structlog.processors.TimeStamper(fmt="iso")]
 
 
+class _LogFile(logging.handlers.RotatingFileHandler):
+    """Begins again when the file or its folder is deleted or moved, as by a cleaner."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.stream and not self._is_in_place(self.stream):
+            with suppress(OSError):  # A full disk.
+                self.stream.close()
+            self.stream = None
+        super().emit(record)
+
+    def _is_in_place(self, stream: TextIOWrapper) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(Path(self.baseFilename).stat(), os.fstat(stream.fileno()))
+        return False
+
+    def _open(self) -> TextIOWrapper:
+        Path(self.baseFilename).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return super()._open()
+
+
 def start_logging(path: Path, settings: Settings, *, echo: bool) -> None:
     """`echo` repeats each event on standard error: readably, if that is a terminal."""
     structlog.configure(
@@ -22,8 +45,7 @@ def start_logging(path: Path, settings: Settings, *, echo: bool) -> None:
         cache_logger_on_first_use=True,
     )
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        file = logging.handlers.RotatingFileHandler(path, encoding="utf-8")
+        file = _LogFile(path, encoding="utf-8")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
     as_json = structlog.processors.JSONRenderer()
@@ -41,7 +63,7 @@ def start_logging(path: Path, settings: Settings, *, echo: bool) -> None:
 def tune_logging(settings: Settings) -> None:
     logging.getLogger("treadle").setLevel(settings.log_level.upper())
     for handler in logging.getLogger().handlers:
-        if isinstance(handler, logging.handlers.RotatingFileHandler):
+        if isinstance(handler, _LogFile):
             handler.maxBytes, handler.backupCount = settings.log_size, settings.log_backups
 
 

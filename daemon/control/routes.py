@@ -82,7 +82,7 @@ class _Routes:
         return json_response({"models": models, "disk": disk})
 
     async def clear_cache(self) -> Response:
-        fields = await read_fields() if request.content_length else {}
+        fields = await read_fields(may_be_empty=True)
         models: list[LoadedModel] = list(self._registry.loaded.values())
         name = None
         if "model" in fields:

@@ -2,6 +2,7 @@
 
 import json
 import logging.handlers
+import shutil
 import subprocess
 
 import pytest
@@ -62,6 +63,23 @@ def test_metrics_count_requests(treadled):
     assert growth["treadle_completion_tokens_total"] == 5
     assert growth["treadle_first_token_seconds_count"] == 1
     assert before["treadle_weight_bytes"] == treadled.status()["weight_bytes"]
+
+
+def test_a_log_that_is_deleted_begins_again(treadled):
+    with LogReader(treadled.home / "logs" / "treadle.log", Filter()) as follower:
+        list(follower.news())
+        shutil.rmtree(treadled.home / "logs")
+        event = summary(treadled, [1])
+        assert list(follower.news()) == [event]
+
+
+def test_clearing_one_models_cache_spares_the_rest_however_the_body_comes(treadled):
+    summary(treadled, list(range(100)))
+    treadled.configure('aliases.other = "/nowhere"')
+    answer = treadled.control.post("/cache/clear", content=iter([b'{"model": "other"}']))
+    assert treadled.model not in answer.json()["cleared"]
+    assert treadled.status()["kv_bytes_cached"]
+    assert treadled.model in treadled.control.post("/cache/clear").json()["cleared"]
 
 
 def test_following_goes_on_across_rotations(treadled, tmp_path):
