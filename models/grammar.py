@@ -18,6 +18,8 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from .grammar_stack import with_stack_for
 
 COMPILERS = _MASKERS = 4  # Threads.
+# In the parser's state. An optional property takes four, and a mask's time grows with their square.
+_MOST_ITEMS = 8192
 # llguidance fixes the end token with the vocabulary, while ours come with each request. So it is
 # given one that the model never picks.
 _UNUSED_END = "<|treadle:end of grammar|>"
@@ -43,6 +45,8 @@ class Guide:
         if cause := self._compiled.exception():
             return f"the model's tokenizer does not support grammars: {cause}"
         error = self.matcher.get_error().partition("\n")[0]
+        if "Current row has" in error:
+            return "it has too many alternatives at one point, such as optional properties"
         return "it allows no token at this point" if error == "NoExtensionBias" else error or None
 
     def wait(self, seconds: float) -> None:
@@ -102,7 +106,7 @@ class Grammars:
         return masks
 
     def _compile(self, grammar: str, generated: list[int]) -> LLMatcher:
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(verbose_errors=False, max_items_in_row=_MOST_ITEMS)
         matcher = LLMatcher(self._vocabulary.result(), grammar, log_level=0, limits=limits)
         matcher.consume_tokens(generated)
         matcher.compute_bitmask()  # The first builds much of the lexer.

@@ -108,6 +108,16 @@ def test_a_grammar_that_nothing_matches_fails_in_plain_words(daemon):
     assert error["message"].endswith("it allows no token at this point")
 
 
+@pytest.mark.parametrize(("count", "complaint"), [(1000, None), (2100, "too many alternatives")])
+def test_an_object_may_have_many_optional_properties(daemon, count, complaint):
+    schema = {"type": "object", "properties": {f"p{n}": {"const": 1} for n in range(count)}}
+    body = CHAT | schema_format(schema | {"additionalProperties": False})
+    fields = {"stream": False, "max_tokens": 8}
+    answer = daemon.http.post("/v1/chat/completions", json=body | fields)
+    assert answer.status_code == (400 if complaint else 200)
+    assert (complaint or '"choices"') in answer.text
+
+
 def schema_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
