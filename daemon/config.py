@@ -14,7 +14,17 @@ import msgspec
 import tomlkit
 
 from .errors import UserError
-from .settings import ModelSettings, Name, Settings, Size, SizeOrZero, is_loopback, normal_name
+from .settings import (
+    LogLevel,
+    ModelSettings,
+    Name,
+    Settings,
+    Size,
+    SizeOrZero,
+    ToolFormatName,
+    is_loopback,
+    normal_name,
+)
 from .sizes import parse_size
 
 Table = dict[str, Any]
@@ -22,7 +32,7 @@ _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 _MODEL_TYPES = {field.name: field.type for field in msgspec.structs.fields(ModelSettings)}
 _TABLES = ("aliases", "model")
 _LISTS = ("models", "allowed_hosts", "allowed_origins")
-_LOG_LEVELS = ("debug", "info", "warning", "error")
+_WORDS = {"log_level": get_args(LogLevel), "tool_format": get_args(ToolFormatName)}
 _SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _NEEDS_RESTART = ("host", "port")
 VARIABLES = {f"TREADLE_{key.upper()}": key for key in _TYPES if key not in _TABLES}
@@ -169,8 +179,8 @@ def _checked(key: str, value: object, kind: Any, label: str) -> Any:
     except ValueError as error:
         complaint = str(error).replace("`", "").replace(" | null", "")
         complaint = re.sub("matching regex '.*'", "in UTF-8, with no control character", complaint)
-        if key == "log_level":
-            complaint += _suggestion(str(value), _LOG_LEVELS) or f"; use {', '.join(_LOG_LEVELS)}"
+        if words := _WORDS.get(key):
+            complaint += _suggestion(str(value), words) or f"; use {', '.join(words)}"
         raise UserError(f"{label}: {complaint}") from None
 
 

@@ -14,6 +14,11 @@ Interval = Annotated[float, Meta(ge=0.01, le=1e9)]
 Name = Annotated[str, Meta(min_length=1, pattern=r"\A[^\x00-\x1f\ud800-\udfff]*\Z")]
 DraftDepth = Annotated[int, Meta(ge=0, le=7)]
 KvBits = Literal[8, 16]
+LogLevel = Literal["debug", "info", "warning", "error"]
+# Spelt out, since importing the formats would slow every command.
+ToolFormatName = Literal[
+    "dsml", "gemma4", "generic", "harmony", "llama3", "mistral", "mistral-list", "qwen", "qwen-xml"
+]
 
 # A service manager waits a little longer than this before it kills the daemon.
 LONGEST_DRAIN_SECONDS = 50
@@ -29,7 +34,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     draft_depth: DraftDepth | None = None
     kernels: bool | None = None
     idle_seconds: Seconds | None = None
-    tool_format: str | None = None
+    tool_format: ToolFormatName | None = None
 
 
 class Settings(Struct, kw_only=True):
@@ -56,7 +61,7 @@ class Settings(Struct, kw_only=True):
     heartbeat_seconds: Interval = 10.0
     stall_seconds: Interval | None = None
     drain_seconds: Annotated[float, Meta(ge=0, le=LONGEST_DRAIN_SECONDS)] = 10.0
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_level: LogLevel = "info"
     log_size: Size = 10 * 2**20
     log_backups: Annotated[int, Meta(ge=1, le=100)] = 5
     log_text: bool = False

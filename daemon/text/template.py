@@ -43,6 +43,8 @@ class ChatTemplate:
             raise CheckpointError(
                 f"the chat template is not valid Jinja at line {error.lineno}: {error.message}"
             ) from None
+        except (RecursionError, SyntaxError):  # Python's own limits.
+            raise CheckpointError("the chat template is nested too deeply") from None
         self.source = source
         self._special_tokens, self._tokenizer = special_tokens, tokenizer
         self.shows_tools = "probe_tool" in self._probe(

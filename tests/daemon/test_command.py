@@ -12,6 +12,8 @@ import pytest
 from support.checkpoints import change_json, copy_checkpoint
 from support.daemons import COMMAND, environment, eventually, is_gone, serving, short_home
 
+DEEP_LOOPS = "{% for a in b %}a" * 25 + "{% endfor %}" * 25
+
 
 def refusal(*arguments, home=None):
     with short_home() as own_home:
@@ -40,6 +42,8 @@ def truncate(path):
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda folder: truncate(folder / "tokenizer.json"), "tokenizer.json"),
         (lambda folder: (folder / "chat_template.jinja").write_text("{% if"), "not valid Jinja"),
+        (lambda folder: (folder / "chat_template.jinja").write_text("{{" + "(" * 3000), "nested"),
+        (lambda folder: (folder / "chat_template.jinja").write_text(DEEP_LOOPS), "nested"),
         (lambda folder: change_json(folder / "config.json", model_type="t5"), "'t5' is not"),
         (lambda folder: change_json(folder / "config.json", head_dim=8), "has shape"),
     ],

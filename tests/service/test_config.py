@@ -3,13 +3,15 @@
 import re
 import tomllib
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 import pytest
 
 from treadle.daemon.config import Config
 from treadle.daemon.errors import UserError
-from treadle.daemon.settings import ModelSettings, Settings
+from treadle.daemon.settings import ModelSettings, Settings, ToolFormatName
+from treadle.daemon.text.formats.detection import FORMATS
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
 
@@ -60,6 +62,7 @@ def test_sizes(read, text, size):
         ("host = \u201clocalhost\u201d", "use straight quotes"),
         ("[aliases]\nclaude-* = 'm'", "put a name that has / or * in quotes"),
         ('log_level = "warn"', "did you mean warning?"),
+        ('model.m.tool_format = "qwen_xml"', "did you mean qwen-xml?"),
         ("idle_seconds = nan", "idle_seconds: Expected float"),
         ('host = "0.0.0.0"', "needs an API key"),
     ],
@@ -67,6 +70,10 @@ def test_sizes(read, text, size):
 def test_a_mistake_is_named(read, text, complaint):
     with pytest.raises(UserError, match=re.escape(complaint)):
         read(text)
+
+
+def test_every_tool_format_can_be_named():
+    assert set(get_args(ToolFormatName)) == set(FORMATS)
 
 
 def test_flags_beat_the_environment_which_beats_the_file(read):
