@@ -13,6 +13,7 @@ from ..errors import RequestError
 from .cuts import Cuts
 
 _BATCH_CHARACTERS = 2**16
+_SLICING_ERROR = 1024  # Tokens; far more than the cuts in the longest piece can add.
 _REMEMBERED_BYTES = 16 * 2**20
 _BYTES_AN_ENTRY = 256  # Beside its tokens.
 
@@ -79,7 +80,7 @@ class Encoder:
             known = {key: self._memory.recall(key) for key in keys}
             new = {key: piece for key, piece in zip(keys, batch, strict=True) if known[key] is None}
             for piece in new.values():
-                self._check_long(piece, terms.most_tokens - len(tokens), terms)
+                self._check_long(piece, len(tokens), terms)
             for key, encoded in zip(new, self._encode(list(new.values())), strict=True):
                 known[key] = fresh = array("i", encoded)
                 self._memory.keep(key, fresh)
@@ -89,15 +90,17 @@ class Encoder:
                 raise terms.overflow(f"{terms.most_tokens} tokens")
         return tokens.tolist()
 
-    def _check_long(self, piece: str, room: int, terms: Terms) -> None:
+    def _check_long(self, piece: str, earlier_tokens: int, terms: Terms) -> None:
         """Slices cut just anywhere give a few tokens too many, which is near enough to refuse."""
         if len(piece) > limits.UNBROKEN_CHARACTERS:
             raise terms.overflow(f"{limits.UNBROKEN_CHARACTERS} characters without a break")
+        most = terms.context_limit or terms.most_tokens
+        room = most - earlier_tokens
         if len(piece) > max(room, _BATCH_CHARACTERS):
             for start in range(0, len(piece), _BATCH_CHARACTERS):
                 room -= len(self._encode([piece[start : start + _BATCH_CHARACTERS]])[0])
-                if room < -limits.TOKENS_PAST_CONTEXT:
-                    raise terms.overflow(f"{terms.most_tokens} tokens")
+                if room < -_SLICING_ERROR:
+                    raise terms.overflow(f"{most} tokens")
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         # The batch form releases the GIL; `encode` would freeze the event loop even from a thread.
