@@ -17,6 +17,9 @@ FORMATS: dict[str, ToolFormat] = {each.name: each for each in (*_NATIVE, Generic
 
 
 def choose_format(template: ChatTemplate | None, name: str | None) -> ToolFormat:
+    if name is not None and name not in FORMATS:
+        known = ", ".join(sorted(FORMATS))
+        raise CheckpointError(f"there is no tool format {name!r}; choose one of: {known}")
     if template and template.shows_tools:
         detected = (each for each in _NATIVE if each.sign in template.source)
         return FORMATS[name] if name else next(detected, FORMATS[Generic.name])
