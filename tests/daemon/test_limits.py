@@ -146,6 +146,11 @@ def test_a_body_too_large_gets_its_413_even_if_it_is_all_sent_first(confined, is
     assert (response.status_code, response.json()["error"]["type"]) == (413, "request_too_large")
 
 
+def test_the_only_model_need_not_be_named_even_when_unloaded(confined):
+    confined.control.post("/models/unload", json={"model": "tiny"})
+    assert confined.http.post(CHAT, json={"messages": [HELLO]}).status_code == 200
+
+
 def test_many_choices_give_way_to_another_request(confined):
     with confined.send_raw(COMPLETIONS, ENDLESS | {"n": 128, "stream": False}):
         eventually(lambda: confined.status()["running"] == 64)
