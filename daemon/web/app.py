@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import cast
 
 import msgspec
 import structlog
@@ -17,7 +16,7 @@ from .. import limits
 from ..errors import RequestError, UserError, internal_error
 from ..exchange import current_exchange, new_exchange
 from .connections import current_connection
-from .heads import check_head, refuse_head
+from .heads import fault_in_head, refuse_head
 
 _log = structlog.get_logger()
 
@@ -84,21 +83,19 @@ def new_app(error_body: Callable[[str, RequestError], object]) -> QuartTrio:
             else:
                 await send(event)
 
-        async def refuse(error: RequestError) -> None:
-            current_connection.get().may_be_sending = True
-            body = error_body(scope["path"], refusal_for(error))
-            await refuse_head(scope, shielded_send, error.status, body)
-
         with new_exchange() as exchange:
+            fault = fault_in_head(scope)
             try:
-                check_head(scope)
-                await inner(scope, receive, shielded_send)
-            except* RequestError as errors:
-                await refuse(cast(RequestError, errors.exceptions[0]))
+                if not fault:
+                    await inner(scope, receive, shielded_send)
             except* (BadHost, IndexError, ValueError):  # Quart parses before its handlers apply.
                 if is_answered:
                     raise
-                await refuse(RequestError("the URL or the Host header is malformed"))
+                fault = RequestError("the URL or the Host header is malformed")
+            if fault:
+                current_connection.get().may_be_sending = True
+                body = error_body(scope["path"], refusal_for(fault))
+                await refuse_head(scope, shielded_send, fault.status, body)
         if not (is_answered or exchange.has_generated):  # Its client left, as during a long load.
             seconds = round(time.monotonic() - exchange.started_at, 4)
             _log.info("request", request=exchange.id, outcome="cancelled", seconds=seconds)

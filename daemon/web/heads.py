@@ -11,15 +11,16 @@ from ..errors import RequestError
 _FRAMING_BYTES = len(b": \r\n")
 
 
-def check_head(scope: HTTPScope | WebsocketScope) -> None:
+def fault_in_head(scope: HTTPScope | WebsocketScope) -> RequestError | None:
     """Hypercorn limits only a head that is still incomplete, and so depends on how it arrives."""
     if scope["type"] == "websocket":
-        raise RequestError("there are no WebSockets here; use HTTP", status=426)
+        return RequestError("there are no WebSockets here; use HTTP", status=426)
     size = len(scope["raw_path"]) + len(scope["query_string"])
     size += sum(len(name) + len(value) + _FRAMING_BYTES for name, value in scope["headers"])
     if size > limits.HEADER_BYTES:
         message = f"the URL and the headers are larger than {limits.HEADER_BYTES:,} bytes"
-        raise RequestError(message, status=431, code="limit_exceeded")
+        return RequestError(message, status=431, code="limit_exceeded")
+    return None
 
 
 async def refuse_head(

@@ -13,6 +13,9 @@ import pytest
 from support.daemons import eventually
 from support.protocols import anthropic_client, events
 from treadle.daemon import limits
+from treadle.daemon.errors import RequestError
+from treadle.daemon.exchange import new_exchange
+from treadle.daemon.quota import Quota, Share
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 COMPLETIONS, COUNT = "/v1/completions", "/v1/messages/count_tokens"
@@ -190,11 +193,24 @@ def test_a_reply_ends_at_its_limit_and_what_a_stream_has_read_does_not_count(con
     assert last["usage"]["completion_tokens"] == 128 * (600_000 // 22 // 128)
 
 
-def test_replies_that_wait_share_a_limit_which_spares_small_ones(confined):
+def test_replies_that_wait_share_a_limit(confined):
     body = ENDLESS | {"n": 64, "logprobs": 20, "stream": False}
     refusal = confined.http.post(COMPLETIONS, json=body)
     assert (refusal.status_code, "100,000 values" in refusal.text) == (429, True)
     assert confined.http.post(COMPLETIONS, json=body | {"max_tokens": 70}).status_code == 200
+
+
+def test_a_full_quota_still_gives_each_request_its_free_part():
+    quota = Quota(100, "values")
+    with new_exchange():
+        Share(quota, free=10).change(110)
+        (small := Share(quota, free=10)).change(10)
+        with pytest.raises(RequestError, match="100 values"):
+            small.change(1)
+    small.change(50)  # Too late to count.
+    quota.change(100)
+    with pytest.raises(RequestError, match="100 values"):
+        quota.change(1)
 
 
 @pytest.mark.parametrize(("size", "status"), [(65_000, 200), (66_000, 431), (2**18, 431)])
@@ -249,9 +265,12 @@ def test_a_reader_that_stalls_for_good_is_dropped(confined):
     [
         b"GET /health HTTP/1.1\r\nHost: localhost\r\nUpgrade: h2c\r\nHTTP2-Settings: \xff!\r\n\r\n",
         b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\xff" * 99,
+        b"GET / HTTP/1.1\r\nHost: localhost\r\nX: " + b"a" * 2**17,
         b"\x16\x03\x01\r\n\r\n",
+        b"GET / HTTP/1.1\r\nHost: localhost\r\nConnection: upgrade\r\nUpgrade: websocket\r\n"
+        b"Sec-WebSocket-Protocol: \xff\r\n\r\n",
     ],
-    ids=["upgrade", "frames", "tls"],
+    ids=["upgrade", "frames", "header", "tls", "websocket"],
 )
 def test_broken_http_ends_only_its_own_connection(confined, sent):
     with connect(confined) as connection, suppress(ConnectionError):
