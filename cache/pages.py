@@ -68,6 +68,7 @@ class Shelf:
 class Pages:
     def __init__(self, layout: Layout, budget: int) -> None:
         self.budget = self.ceiling = budget
+        self._step = int(budget * _SMALLEST_RESIZE)
         self.shelves = tuple(Shelf(number, group) for number, group in enumerate(layout.groups))
         # Oldest first. With a shelf's number and not the shelf, the collector ignores the keys.
         self.cold: OrderedDict[tuple[int, bytes], None] = OrderedDict()
@@ -123,7 +124,7 @@ class Pages:
         wanted = list(zip(self.shelves, needs, strict=True))
         while any(len(shelf.free) < need for shelf, need in wanted):
             floors = [shelf.occupied + need for shelf, need in wanted]
-            least = self._bytes(floors) + int(self.budget * _SMALLEST_RESIZE)
+            least = self._bytes(floors) + self._step
             if least <= self.ceiling or not self.cold:
                 self.ceiling = min(max(self.ceiling, least), self.budget)
                 return self._resize(self._capacities_above(floors))
@@ -153,7 +154,7 @@ class Pages:
         heapq.heappush(shelf.free, page)
 
     def _capacities_above(self, floors: list[int]) -> list[int]:
-        step = int(self.budget * _SMALLEST_RESIZE)
+        step = self._step
         grown = [
             shelf.capacity
             if shelf.capacity >= floor
