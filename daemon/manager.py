@@ -103,8 +103,8 @@ class Manager:
             name = await self._resolver.resolve_for_control(name)
         models = [each for each in self._registry.loaded.values() if name in (None, each.name)]
         for model in models:
-            if isinstance(model, LoadedModel) and (reader := model.processor.image_reader):
-                reader.forget()
+            if isinstance(model, LoadedModel):
+                model.processor.clear_caches()
             model.call(ClearCache())
             await model.calls_answered()
         answer = await trio.to_thread.run_sync(clear_disk, self._paths, name)

@@ -81,6 +81,12 @@ class Processor:
         """It shares this one's tokenizer and caches. None is for the checkpoint's own."""
         return _processor(self.parts, source, tool_format)
 
+    def clear_caches(self) -> None:
+        """Forgets past prompts' tokens and images."""
+        self.tokenizer.clear_cache()
+        if self.image_reader:
+            self.image_reader.forget()
+
 
 def load_processor(
     folder: Path, tool_format: str | None = None, template: str | None = None

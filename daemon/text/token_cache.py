@@ -181,6 +181,11 @@ class _LruCache:
             while self._bytes > self._max_bytes:
                 self._bytes -= _cost(self._tokens.popitem(last=False)[1])
 
+    def clear(self) -> None:
+        with self._lock:
+            self._tokens.clear()
+            self._bytes = 0
+
 
 class TokenCache:
     """Gives what `inner` gives for the whole text, with no token added. Threads may share it."""
@@ -209,6 +214,9 @@ class TokenCache:
             if len(tokens) > encode_limits.max_tokens:
                 raise encode_limits.overflow(f"{encode_limits.max_tokens} tokens")
         return tokens.tolist()
+
+    def clear(self) -> None:
+        self._recent.clear()
 
     def _check_long(self, piece: str, earlier_tokens: int, encode_limits: EncodeLimits) -> None:
         """Refuses a piece far too long, counting its tokens in slices to bound the memory."""

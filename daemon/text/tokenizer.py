@@ -125,6 +125,11 @@ class Tokenizer:
             real_ids.get(token, token) for token in literal.encode("".join(parts), encode_limits)
         ]
 
+    def clear_cache(self) -> None:
+        self._cache.clear()
+        if "_literal_cache" in vars(self):  # Making one takes as long as loading the tokenizer.
+            self._literal_cache[0].clear()
+
     def decode(self, tokens: list[int]) -> str:
         """Special tokens included."""
         return self._inner.decode_batch([tokens], skip_special_tokens=False)[0]

@@ -169,3 +169,21 @@ def test_a_raw_prompt_gets_the_tokens_that_frame_it(tmp_path):
     for text in "", "the<s>", f"a{text_of(random.Random(3), 3000)}a":
         assert tokenizer.encode(text) == inner.encode(text).ids
     assert tokenizer.encode("<s>the") == tokenizer.encode("<s>the</s>") == inner.encode("the").ids
+
+
+@pytest.mark.parametrize("typed", ["", "<s>"], ids=["plain", "with a special token's text"])
+def test_clearing_leaves_nothing_of_past_prompts(tmp_path, monkeypatch, typed):
+    library("gpt2").save(str(tmp_path / "tokenizer.json"))
+    tokenizer, encoded, encode_batch = Tokenizer(tmp_path), [], token_cache.encode_batch
+    monkeypatch.setattr(
+        token_cache,
+        "encode_batch",
+        lambda inner, texts: encoded.extend(texts) or encode_batch(inner, texts),
+    )
+    first = tokenizer.encode_rendered("<s>{}".format, f"the tide{typed}")
+    for is_cleared in False, True:
+        encoded.clear()
+        if is_cleared:
+            tokenizer.clear_cache()
+        assert tokenizer.encode_rendered("<s>{}".format, f"the tide{typed}") == first
+        assert bool(encoded) == is_cleared
