@@ -36,21 +36,33 @@ class AdapterMemory(NamedTuple):
     rebalance: Callable[[], None]
 
 
+class _Problem(NamedTuple):
+    reason: str
+    is_temporary: bool = False  # The next request tries again.
+
+    def refusal(self, name: str) -> RequestError:
+        message = f"cannot serve {name}, since its adapter is refused: {self.reason}"
+        status = 503 if self.is_temporary else 400  # Clients retry the first.
+        return RequestError(message, param="model", status=status, code="adapter_refused")
+
+
 @dataclass(eq=False)
 class _Adapter:
     copy: files.AdapterCopy
     weight_bytes: int = 0  # That are reserved for it.
     users: int = 0
     is_loaded: bool = False  # By the present worker.
-    problem: str | None = None  # Why a new worker could not load it.
-    is_temporary: bool = False
+    problem: _Problem | None = None  # Why a new worker could not load it.
 
 
 class _Source(NamedTuple):
     stamp: object = None
     adapter: _Adapter | None = None
-    problem: str | None = None
-    is_temporary: bool = False  # The next request tries again.
+    refused: _Problem | None = None  # Why it has no adapter.
+
+    @property
+    def problem(self) -> _Problem | None:
+        return self.adapter.problem if self.adapter else self.refused
 
 
 class Adapters:
@@ -77,20 +89,23 @@ class Adapters:
 
     async def acquire(self, name: str, source: str, context: RequestContext) -> str:
         """The key of the preset's adapter, which stays loaded for as long as `context` lasts."""
-        if source not in self._sources or _is_temporary(self._sources[source]):
+        known = self._sources.get(source)
+        if not known or (known.problem and known.problem.is_temporary):
             await self._await_source(source)
         found = self._sources[source]
-        if not (adapter := found.adapter) or adapter.problem:
+        if problem := found.problem:
             self._drop_unused()
-            raise _refusal(name, _problem(found), is_temporary=_is_temporary(found))
+            raise problem.refusal(name)
+        adapter = found.adapter
+        assert adapter
         adapter.users += 1
         context.callback(self._release, adapter)
         return adapter.copy.key
 
     def check(self, name: str, key: str) -> None:
         """A new worker may have refused it since it was acquired."""
-        if (adapter := self._adapters[key]).problem:
-            raise _refusal(name, adapter.problem, is_temporary=adapter.is_temporary)
+        if problem := self._adapters[key].problem:
+            raise problem.refusal(name)
 
     def is_loaded(self, key: str) -> bool:
         return self._adapters[key].is_loaded
@@ -110,7 +125,7 @@ class Adapters:
 
     def status(self) -> list[dict[str, Any]]:
         def row(name: str, source: str, found: _Source) -> dict[str, Any]:
-            adapter, problem = found.adapter, _problem(found)
+            adapter, problem = found.adapter, found.problem
             is_ready = adapter and adapter.is_loaded
             return {
                 "name": name,
@@ -118,7 +133,7 @@ class Adapters:
                 "state": "refused" if problem else "ready" if is_ready else "loading",
                 "rank": adapter and max(each.sizes[1] for each in adapter.copy.modules),
                 "weight_bytes": adapter.weight_bytes if adapter else 0,
-                "problem": problem,
+                "problem": problem and problem.reason,
             }
 
         return [row(n, each, self._sources.get(each, _Source())) for n, each in self._named.items()]
@@ -173,8 +188,8 @@ class Adapters:
         try:
             await self._load(adapter)
         except (CheckpointError, RequestError) as error:
-            adapter.problem, adapter.is_temporary = str(error), isinstance(error, RequestError)
-            _log.error("adapter refused", model=self._model.name, reason=adapter.problem)
+            adapter.problem = _Problem(str(error), is_temporary=isinstance(error, RequestError))
+            _log.error("adapter refused", model=self._model.name, reason=str(error))
         finally:
             self._release(adapter)
         self._on_restored(adapter.copy.key)
@@ -183,21 +198,22 @@ class Adapters:
         try:
             found = await self._follow(source, self._sources.get(source, _Source()))
         except (CheckpointError, FileNotFoundError, PermissionError) as error:
-            found = _Source(problem=str(CheckpointError(error)))
+            found = _Source(refused=_Problem(str(CheckpointError(error))))
         except OSError as error:  # Such as a disk that is too full for the copy.
-            found = _Source(problem=str(CheckpointError(error)), is_temporary=True)
+            found = _Source(refused=_Problem(str(CheckpointError(error)), is_temporary=True))
         except RequestError as error:  # For want of memory or disk.
-            found = _Source(problem=str(error), is_temporary=error.status == 503)
+            found = _Source(refused=_Problem(str(error), is_temporary=error.status == 503))
         except Exception as error:  # No adapter's fault may end its model.
             _log.error("reading an adapter failed", lora=source, exc_info=error)
-            found = _Source(problem="an internal error, which is in the log")
+            found = _Source(refused=_Problem("an internal error, which is in the log"))
         except trio.Cancelled:  # The worker has died.
             self._due.add(source)
             raise
         finally:
             self._updating.remove(source)
-        if found.problem:
-            _log.error("adapter refused", model=self._model.name, lora=source, reason=found.problem)
+        if problem := found.problem:
+            reason = problem.reason
+            _log.error("adapter refused", model=self._model.name, lora=source, reason=reason)
         self._sources[source] = found
         self._drop_unused()
         self._changes.unpark_all()
@@ -205,7 +221,7 @@ class Adapters:
     async def _follow(self, source: str, before: _Source) -> _Source:
         def read() -> tuple[object, files.AdapterCopy | None]:
             stamp = files.stamp(file := files.locate(source))
-            is_same = stamp == before.stamp and not _problem(before)
+            is_same = stamp == before.stamp and not before.problem
             return stamp, None if is_same else files.take_copy(file, self._model.name)
 
         stamp, copy = await in_thread(read, limiter=_READERS)
@@ -289,17 +305,3 @@ class Adapters:
             adapter.copy.file.close()
             self._model.adapter_bytes -= adapter.weight_bytes
         self._memory.rebalance()
-
-
-def _problem(source: _Source) -> str | None:
-    return source.adapter.problem if source.adapter else source.problem
-
-
-def _is_temporary(source: _Source) -> bool:
-    return bool(_problem(source)) and (source.adapter or source).is_temporary
-
-
-def _refusal(name: str, reason: str | None, *, is_temporary: bool) -> RequestError:
-    message = f"cannot serve {name}, since its adapter is refused: {reason}"
-    status = 503 if is_temporary else 400  # Clients retry the first.
-    return RequestError(message, param="model", status=status, code="adapter_refused")
