@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from ...cache.arrays import from_numpy
-from .linear import FP8, Format, expanded_parts, with_biases
+from .linear import Format, expanded_parts, mlx_multiplies, with_biases
 
 
 class Pairs(NamedTuple):
@@ -43,7 +43,7 @@ class QuantizedExperts:
         self.arrays, self.form = arrays, form
 
     def __call__(self, x: mx.array, pairs: Pairs, /) -> mx.array:
-        if self.form["mode"] == FP8:
+        if not mlx_multiplies(x, self.form):
             return self._by_expanding(x, pairs)
         experts, rows = pairs
         return mx.gather_qmm(

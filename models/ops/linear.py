@@ -13,6 +13,7 @@ Linear = Callable[[mx.array], mx.array]
 # The one mode that MLX lacks: bytes of e4m3, times scales that are any float32.
 FP8 = "fp8"
 _WEIGHTS_AT_ONCE = 2**26  # That a plain product expands.
+_CUDA_INPUTS = 64  # MLX's quantized products on CUDA take only multiples of this.
 
 
 class Format(TypedDict):
@@ -56,7 +57,7 @@ class QuantizedMatrix:
         self.arrays, self.form, self._dtype = arrays, form, dtype
 
     def __call__(self, x: mx.array, /) -> mx.array:
-        if self.form["mode"] == FP8:
+        if not mlx_multiplies(x, self.form):
             parts = expanded_parts(self.arrays, self.form, x.dtype)
             return mx.concatenate([x @ part.T for part in parts], axis=-1)
         return mx.quantized_matmul(x, *with_biases(self.arrays), **self.form)
@@ -93,6 +94,12 @@ class Reordered:
 
     def rows(self, indexes: mx.array) -> mx.array:
         return mx.take(self.parts[0].rows(indexes), mx.argsort(self._order), axis=-1)
+
+
+def mlx_multiplies(x: mx.array, form: Format) -> bool:
+    """Whether MLX has a product for such a matrix. If not, the matrix must be expanded."""
+    is_ragged = x.shape[-1] % _CUDA_INPUTS != 0
+    return form["mode"] != FP8 and not (is_ragged and mx.cuda.is_available())
 
 
 def with_biases(arrays: Sequence[mx.array]) -> tuple[mx.array, mx.array, mx.array | None]:

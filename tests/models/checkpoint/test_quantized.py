@@ -95,6 +95,23 @@ def test_experts_and_latents_on_each_back_end(tmp_path, name, method, operations
     np.testing.assert_allclose(ours, twin, atol=2e-4)
 
 
+def test_widths_that_cuda_has_no_product_for_are_expanded(tmp_path, monkeypatch):
+    def as_on_cuda(product):
+        def checked(x, *rest, **options):
+            assert x.shape[-1] % 64 == 0
+            return product(x, *rest, **options)
+
+        return checked
+
+    quantized, dequantized = quantized_pair("glm4_moe_lite", "gptq", tmp_path)
+    expected = prompt_logprobs(dequantized, "plain", PROMPT[:14])
+    for name in "quantized_matmul", "gather_qmm":
+        monkeypatch.setattr(mx, name, as_on_cuda(getattr(mx, name)))
+    monkeypatch.setattr(mx.cuda, "is_available", lambda: True)
+    got = prompt_logprobs(quantized, "plain", PROMPT[:14])
+    np.testing.assert_allclose(got, expected, atol=2e-4)
+
+
 def test_fp8_experts_that_are_stored_inputs_first_stay_packed():
     codes = mx.random.randint(0, 120, (2, 64, 96), mx.uint8, key=mx.random.key(0))
     scales = mx.random.uniform(shape=(2, 2, 3), key=mx.random.key(1))
