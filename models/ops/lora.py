@@ -12,8 +12,9 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
-from ...cache.arrays import evaluate, from_numpy
+from ...cache.arrays import evaluate, from_numpy, numpy_view
 from ..plan import MAX_LIVE_ADAPTERS, Chunk
 from .addressing import Indexes
 from .interface import RowOps
@@ -22,6 +23,7 @@ from .rowwise import Activation
 
 # An adapter adds `x @ a.T @ b` to a matrix's product: a is [rank, inputs] and b [rank, outputs].
 LowRank = tuple[mx.array, mx.array]
+TILE_COLUMNS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,8 @@ class LoraWeights:
     a: mx.array
     b: mx.array
     slots: Indexes  # The slot of each rank.
+    # Whether each rank changes each tile of the outputs. In a joined matrix, most change few.
+    reaches: NDArray[np.bool_]
 
     @cached_property
     def owners(self) -> mx.array:
@@ -39,10 +43,12 @@ class LoraWeights:
     @cached_property
     def spans(self) -> mx.array:
         """Two for each slot: its first rank, and the end of its ranks."""
-        spans = np.zeros((1 + MAX_LIVE_ADAPTERS, 2), np.int32)
-        slots, firsts, counts = np.unique(self.slots, return_index=True, return_counts=True)
-        spans[slots] = np.stack([firsts, firsts + counts], axis=1)
-        return from_numpy(spans.ravel())
+        return self._spans(np.ones((len(self.slots), 1), np.bool_))
+
+    @cached_property
+    def tile_spans(self) -> mx.array:
+        """Likewise for each slot and tile, of the ranks that reach that tile."""
+        return self._spans(self.reaches)
 
     def of_slots(self, slots: Sequence[int]) -> "LoraWeights | None":
         """A copy with only these adapters, unless that is all or none of them."""
@@ -50,7 +56,15 @@ class LoraWeights:
         if len(kept) in (0, len(self.slots)):
             return self if len(kept) else None
         ranks = from_numpy(kept.astype(np.int32))
-        return LoraWeights(self.a[ranks], self.b[ranks], self.slots[kept])
+        return LoraWeights(self.a[ranks], self.b[ranks], self.slots[kept], self.reaches[kept])
+
+    def _spans(self, reaches: NDArray[np.bool_]) -> mx.array:
+        spans = np.zeros((1 + MAX_LIVE_ADAPTERS, reaches.shape[1], 2), np.int32)
+        starts, ranks = np.flatnonzero(np.diff(self.slots, prepend=0)), np.indices(reaches.shape)[0]
+        firsts = np.minimum.reduceat(np.where(reaches, ranks, len(ranks)), starts)
+        ends = np.maximum.reduceat(np.where(reaches, ranks + 1, 0), starts)
+        spans[self.slots[starts]] = np.stack([firsts, ends], axis=-1)
+        return from_numpy(spans.ravel())
 
 
 class AdapterBank:
@@ -68,12 +82,14 @@ class AdapterBank:
         assert slot <= MAX_LIVE_ADAPTERS
         while updates:
             linear, (a, b) = updates.popitem()
-            slots = np.full(len(a), slot, np.int32)
+            slots, tiles = np.full(len(a), slot, np.int32), range(0, b.shape[1], TILE_COLUMNS)
+            reaches = np.logical_or.reduceat(numpy_view(b != 0), tiles, axis=1)
             if old := self.weights.get(linear):
                 a, b = mx.concatenate([old.a, a]), mx.concatenate([old.b, b])
                 slots = np.concatenate([old.slots, slots])
+                reaches = np.concatenate([old.reaches, reaches])
             evaluate(a, b)
-            self.weights[linear] = LoraWeights(a, b, slots)
+            self.weights[linear] = LoraWeights(a, b, slots, reaches)
 
     def remove(self, *keys: str) -> None:
         for key in keys:

@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from ...cache.arrays import from_numpy
 from ...cache.layout import Layout
 from ...cache.pools import Pools
 from ..backends.forward import Forward
@@ -35,7 +36,7 @@ NO_WEIGHTS = "it has no weights for any of this model's projections"
 _NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _PROBED_ROWS = 3
 # Of the check's adapters. The first has more than a kernel takes at once.
-_CHECKED_RANKS, _CHECKED_SLOTS = (19, 5, 2), [1, 0, 3, 1, 0, 0, 0, 0]
+_CHECKED_RANKS, _CHECKED_SLOTS = (35, 5, 2), [1, 0, 3, 1, 0, 0, 0, 0]
 
 
 class Use(NamedTuple):
@@ -194,8 +195,10 @@ def _check_kernel(forward: Forward, use: Use) -> None:
     bank, slots = AdapterBank(), mx.array(_CHECKED_SLOTS, mx.int32)
     linear: Linear = mx.negative  # Only a key.
     for rank in _CHECKED_RANKS:
-        factors = noise(rank, use.inputs, use.inputs**-0.5), noise(rank, use.outputs, rank**-0.5)
-        bank.add(str(rank), {linear: factors})
+        a, b = noise(rank, use.inputs, use.inputs**-0.5), noise(rank, use.outputs, rank**-0.5)
+        # As in a joined matrix, each half of the ranks changes its own half of the outputs.
+        parts = [np.arange(size) * 2 // size for size in b.shape]
+        bank.add(str(rank), {linear: (a, b * from_numpy(np.equal.outer(*parts)))})
     bank.remove(str(_CHECKED_RANKS[1]))  # So that this too is compiled before a stream needs it.
     if not (ours := forward.with_lora_kernel(bank, slots)):
         return

@@ -12,10 +12,13 @@ EACH_PACK held[iter] = ((const DEVICE Packed*)update)[row + pack];
 #ifdef HAS_LORA_A
 // The update is a product that still lacks each row's adapter.
 float sums[ITERS][PACK] = {};
-EACH_LORA_BLOCK {
-  LORA_SHRINK(low);
-  EACH_PACK {
-    LORA_EXPAND(low, sums[iter], pack, PACKS);
+EACH_LORA_BLOCK(0) {
+  LORA_SHRINK();
+  EACH_LORA_LINES {
+    // Without a branch, so that all the loads start together.
+    UNROLL for (int iter = 0, pack = warp * 32 + lane; iter < ITERS; iter++, pack += WARPS * 32) {
+      LORA_EXPAND(sums[iter], pack < PACKS ? pack : PACKS - 1, PACKS);
+    }
   }
 }
 EACH_PACK {

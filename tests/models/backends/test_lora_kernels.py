@@ -3,6 +3,7 @@
 import dataclasses
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 from support.adapters import Loader, adapter_folder, adapter_reference
@@ -20,7 +21,7 @@ from treadle.models.backends.fused.library import Kernels
 from treadle.models.backends.fused.lora import FusedAdaptedOps
 from treadle.models.backends.fused.ops import FusedRowOps
 from treadle.models.backends.reference.ops import PlainRowOps
-from treadle.models.ops.lora import AdapterBank
+from treadle.models.ops.lora import TILE_COLUMNS, AdapterBank
 from treadle.models.ops.rowwise import GELU, RELU2, Norm
 from treadle.models.plan import Chunk, Prompt
 from treadle.models.runtime.adapters import uses_of
@@ -28,13 +29,13 @@ from treadle.models.runtime.adapters import uses_of
 RANKS, SLOTS = (33, 1, 16), [3, 0, 1, 2, 1]
 
 
-def compared(make_ops, inputs, outputs, dtype, activation):
+def compared(make_ops, inputs, outputs, dtype, activation, mask=lambda _rank: 1):
     """The operations, their result, and that of each row's adapter alone in float32."""
     x, y, bank = noise((5, inputs), dtype), noise((5, outputs), dtype, 1), AdapterBank()
     factors = [
         (
             noise((rank, inputs), dtype, rank) / inputs**0.5,
-            noise((rank, outputs), dtype, 50 + rank) / 8,
+            noise((rank, outputs), dtype, 50 + rank) / 8 * mask(rank),
         )
         for rank in RANKS
     ]
@@ -60,6 +61,32 @@ def fused(weights, slots):
 )
 def test_the_gpus_kernel(inputs, outputs, dtype, activation):
     assert_close(*compared(fused, inputs, outputs, dtype, activation)[1:], dtype)
+
+
+@pytest.mark.parametrize("outputs", [3076, 2050])
+def test_each_tile_of_a_joined_matrix_gets_the_ranks_that_reach_it(outputs):
+    def mask(rank):
+        """Three modules that end inside tiles. The adapter of rank 1 leaves the last tile alone."""
+        modules = np.searchsorted([1025, 2047], np.arange(outputs), "right")
+        return mx.array(np.arange(rank)[:, None] * 3 // rank == modules)
+
+    assert_close(*compared(fused, 24, outputs, "bfloat16", None, mask)[1:], "bfloat16")
+
+
+def test_a_tile_leaves_out_the_ranks_of_other_modules():
+    bank, b = AdapterBank(), np.zeros((6, 3 * TILE_COLUMNS), np.float32)
+    b[:2, 0] = b[2:, 2 * TILE_COLUMNS] = 1
+    for key in "abc":
+        bank.add(key, {"key": (mx.ones((6, 4)), mx.array(b))})
+    bank.remove("a")
+    bank.add("d", {"key": (mx.ones((1, 4)), mx.ones((1, b.shape[1])))})
+    spans = bank.weights["key"].tile_spans.reshape(-1, 3, 2)[:4].tolist()
+    assert [[[*range(*span)] for span in slot] for slot in spans] == [
+        [[], [], []],
+        [[12], [12], [12]],
+        [[0, 1], [], [2, 3, 4, 5]],
+        [[6, 7], [], [8, 9, 10, 11]],
+    ]
 
 
 def test_add_norm_gives_the_same_bits_when_it_adds_the_adapter_itself():
