@@ -8,7 +8,7 @@ import pytest
 
 from support.fuzzing import ODD_PIECES, damaged, garbled, rounds
 from support.images import data_url, encoded, noise
-from support.ollama_daemon import WEATHER, serving_for_ollama
+from support.ollama_daemon import WEATHER, configured, serving_for_ollama
 from support.page import logged_in
 
 URL, BASE64 = data_url(noise(8, 8)), encoded(noise(8, 8))
@@ -115,6 +115,26 @@ def test_a_damaged_body_gets_a_reply_or_a_refusal(server, path):
             ]
             assert np.isfinite(np.array(reply.get("embeddings", vectors), float)).all(), body
     assert not any(each["restarts"] for each in server.control.get("/status").json()["models"])
+
+
+def test_a_damaged_name_pulls_and_deletes_only_in_the_hubs_cache(server):
+    def owners_files():
+        return sorted(each for folder in server.folders.values() for each in folder.rglob("*"))
+
+    names = ["acme/tiny:latest", "hf.co/acme/tiny-GGUF:Q4_K_M", "acme/tiny@main", "plain"]
+    names += [str(server.folders["actor"]), "https://huggingface.co/acme/tiny/tree/main"]
+    before = owners_files()
+    with configured(server, "remote_management = true"):
+        for rng in rounds("management", 20):
+            body = {"model": rng.choice(names), "stream": rng.random() < 0.5, "insecure": False}
+            garble = body | {"model": garbled(body["model"], rng)}
+            body = rng.choice([garble, garble, damaged(body, rng)])
+            for method, path in ("POST", "/api/pull"), ("DELETE", "/api/delete"):
+                response = server.http.request(method, path, content=json.dumps(body))
+                assert response.status_code in (200, 400, 404, 409), (response.text, body)
+                assert "internal error" not in response.text, body
+    assert owners_files() == before
+    assert "Traceback" not in server.output
 
 
 def test_whatever_was_stored_can_be_listed_and_continued(server):

@@ -16,10 +16,12 @@ import trio
 import trustme
 from trio.testing import MockClock
 
+from support.fuzzing import LONE_SURROGATE, ODD_PIECES, garbled, rounds
 from support.images import noise, saved
 from treadle.daemon.config import limits
 from treadle.daemon.errors import RequestError
 from treadle.daemon.images import fetching, remote
+from treadle.daemon.images.image import ImageError
 
 PICTURE = noise(256, 256)
 FILE = saved(PICTURE)
@@ -38,8 +40,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.seen.append(self.headers)
         _, action, *rest = self.path.split("/", 2)
-        with suppress(OSError):
-            getattr(self, action.partition("?")[0])(*map(unquote, rest))
+        with suppress(OSError, TypeError, UnicodeError):  # A damaged path may be any.
+            getattr(self, action.partition("?")[0], self.denied)(*map(unquote, rest))
 
     def answer(self, body=b"", status=200, **headers):
         self.send_response(status, SECRET)
@@ -71,6 +73,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def announced(self):
         self.answer(Content_Length=str(2**40))
+
+    def raw(self):
+        """Once, since a damaged answer may redirect to itself."""
+        answer, self.server.raw = self.server.raw, b""
+        self.wfile.write(answer)
 
     def silent(self):
         self.rfile.read(1)
@@ -256,3 +263,40 @@ def test_https_checks_the_certificate_against_the_name(read, network, monkeypatc
     assert read("https://public.test/image", with_pixels=True) == [PICTURE.tobytes()]
     assert network.connected == [(PUBLIC, 443)]
     assert "certificate" in refusal(read, "https://both.test/image")
+
+
+def fetched(url, story):
+    """None if it was refused, in words that repeat nothing of the host's."""
+    try:
+        return trio.run(fetching.fetch, url, (), lambda _: None)
+    except ImageError as error:
+        assert SECRET not in str(error), story
+        return None
+
+
+def test_a_damaged_url_is_refused_or_leads_to_a_public_address(network):
+    urls = ["http://public.test:81/image?a=b#c", f"http://[{PUBLIC_V6}]/image"]
+    urls += [f"http://{PRIVATE}/image", "http://a:b@private.test/image", "http://[::1%25lo]/image"]
+    pieces = [*ODD_PIECES, "xn--", "\u3002", "@public.test", "@localhost", LONE_SURROGATE]
+    for rng in rounds("urls", 150):
+        url = garbled(rng.choice(urls), rng, pieces)
+        for each in url, via(url.encode(errors="ignore")):
+            assert fetched(each, url) in (FILE, None), url
+        assert all(ipaddress.ip_address(host).is_global for host, _ in network.connected), url
+    assert network.connected
+
+
+def test_a_damaged_answer_gives_a_file_or_a_refusal(network):
+    answers = [
+        b"HTTP/1.1 200 SECRET\r\nContent-Length: 4\r\n\r\nfile",
+        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\nfile\r\n0\r\n\r\n",
+        b"HTTP/1.1 100 Go\r\n\r\nHTTP/1.1 307 To\r\nLocation: //both.test/image\r\n\r\n",
+    ]
+    for answer, expected in zip(answers, (b"file", b"file", FILE), strict=True):
+        network.server.raw = answer
+        assert fetched("http://public.test/raw", answer) == expected
+    pieces = [b"\xff", *(each.encode() for each in ODD_PIECES)]
+    for rng in rounds("answers", 150):
+        network.server.raw = answer = garbled(rng.choice(answers), rng, pieces)
+        fetched("http://public.test/raw", answer)
+    assert {host for host, _ in network.connected} == {PUBLIC}
