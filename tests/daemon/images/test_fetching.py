@@ -270,8 +270,9 @@ def fetched(url, story):
     try:
         return trio.run(fetching.fetch, url, (), lambda _: None)
     except ImageError as error:
-        assert SECRET not in str(error), story
-        return None
+        message = str(error)
+    assert SECRET not in message, story
+    return None
 
 
 def test_a_damaged_url_is_refused_or_leads_to_a_public_address(network):
