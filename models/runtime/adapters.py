@@ -35,8 +35,8 @@ Floats = NDArray[np.float32]
 NO_WEIGHTS = "it has no weights for any of this model's projections"
 _NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _PROBED_ROWS = 3
-# Of the check's adapters. The first has more than a kernel takes at once.
-_CHECKED_RANKS, _CHECKED_SLOTS = (35, 5, 2), [1, 0, 3, 1, 0, 0, 0, 0]
+# Of the check's adapters. Each half of the first has more than a kernel takes at once.
+_CHECKED_RANKS, _CHECKED_SLOTS = (70, 5, 2), [1, 0, 3, 1, 0, 0, 0, 0]
 
 
 class Use(NamedTuple):

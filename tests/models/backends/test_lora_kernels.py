@@ -63,14 +63,14 @@ def test_the_gpus_kernel(inputs, outputs, dtype, activation):
     assert_close(*compared(fused, inputs, outputs, dtype, activation)[1:], dtype)
 
 
-@pytest.mark.parametrize("outputs", [3076, 2050])
+@pytest.mark.parametrize("outputs", [3080, 2050])
 def test_each_tile_of_a_joined_matrix_gets_the_ranks_that_reach_it(outputs):
     def mask(rank):
         """Three modules that end inside tiles. The adapter of rank 1 leaves the last tile alone."""
         modules = np.searchsorted([1025, 2047], np.arange(outputs), "right")
         return mx.array(np.arange(rank)[:, None] * 3 // rank == modules)
 
-    assert_close(*compared(fused, 24, outputs, "bfloat16", None, mask)[1:], "bfloat16")
+    assert_close(*compared(fused, 2048, outputs, "bfloat16", None, mask)[1:], "bfloat16")
 
 
 def test_a_tile_leaves_out_the_ranks_of_other_modules():
