@@ -8,6 +8,7 @@ each is refused with its cause, within 5 s of CPU time, and the daemon then stil
 
 import argparse
 import sys
+from itertools import chain
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
@@ -27,9 +28,10 @@ def main() -> None:
     words, failures = parser.parse_args().words or [""], list[str]()
     print("| Input | CPU, ms | Memory, MiB |\n|---|---|---|")
     with capped_daemon() as daemon:
-        for name, prepare, cause in (*request_cases(daemon), *file_cases(daemon)):
-            if not any(word in name for word in words):
-                continue
+        cases = chain(request_cases(daemon), file_cases(daemon))
+        if not (chosen := [each for each in cases if any(word in each[0] for word in words)]):
+            parser.error("no case has any of these words in its name")
+        for name, prepare, cause in chosen:
             give = prepare()
             with measured(Row(name, 1)) as row:
                 said = give()

@@ -49,8 +49,8 @@ def line(usual: Row, large: Row) -> str:
 
 
 def grows_too_fast(usual: Row, large: Row) -> bool:
-    least = 0.01  # A tick of the clock.
-    return large.cpu_seconds > _TOLERANCE * max(usual.cpu_seconds, least) * large.size / usual.size
+    expected = max(usual.cpu_seconds, usual.resolution) * large.size / usual.size
+    return large.cpu_seconds > _TOLERANCE * expected
 
 
 def main() -> None:

@@ -27,6 +27,7 @@ class Row:
     cpu_seconds: float = 0.0
     peak_bytes: int = 0
     longest_pause: float | None = None
+    resolution: float = 0.01  # Of `cpu_seconds`: a tick of the clock.
 
 
 def descendants() -> list[psutil.Process]:
@@ -89,6 +90,7 @@ def repeated(work: str, size: int, action: Callable[[], object]) -> Row:
             action()
             repeats += 1
     row.cpu_seconds /= repeats
+    row.resolution /= repeats
     return row
 
 
