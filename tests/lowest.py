@@ -7,7 +7,7 @@ from importlib import metadata
 import pytest
 from packaging.version import Version
 
-from support.dependencies import BUILD, PRODUCT, bound
+from support.dependencies import BUILD, DEV, PRODUCT, bound
 from support.pythons import OLDEST
 
 
@@ -16,7 +16,9 @@ def test_python_is_the_oldest():
 
 
 @pytest.mark.parametrize(
-    "requirement", [each for each in PRODUCT if not each.marker or each.marker.evaluate()], ids=str
+    "requirement",
+    [each for each in PRODUCT + DEV if not each.marker or each.marker.evaluate()],
+    ids=str,
 )
 def test_a_dependency_is_at_its_lower_bound(requirement):
     assert Version(metadata.version(requirement.name)) == Version(bound(requirement, ">="))

@@ -14,9 +14,9 @@ PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 _PROJECT = PYPROJECT["project"]
 BUILD = [*map(Requirement, PYPROJECT["build-system"]["requires"])]
 PRODUCT = [*map(Requirement, _PROJECT["dependencies"])]
-EXTRAS = [
-    Requirement(each) for extra in _PROJECT["optional-dependencies"].values() for each in extra
-]
+_EXTRAS = _PROJECT["optional-dependencies"]
+EXTRAS = [Requirement(each) for extra in _EXTRAS.values() for each in extra]
+DEV = [*map(Requirement, _EXTRAS["dev"])]
 
 _COMMANDS = "daemon/cli/test_commands.py"
 _SERVER = _COMMANDS, "daemon/http/test_access.py", "daemon/http/test_any_head.py"
@@ -68,5 +68,5 @@ def bound(requirement, operator):
 
 
 if __name__ == "__main__":
-    pins = [f"{each.name}=={bound(each, '>=')}" for each in BUILD + PRODUCT]
+    pins = [f"{each.name}=={bound(each, '>=')}" for each in BUILD + PRODUCT + DEV]
     print(*{"pins": pins, "tests": TESTS}[sys.argv[1]], sep="\n")
