@@ -90,6 +90,9 @@ def measure(model: str | Path, home: Path, tokens: int, runs: range, flags: list
             prepare(files)
             restored = [first_token(server, run, tokens) for run in runs]
             rates, has_fallen_back = restore_rates(server), "disk cache copies slowly" in server.log
+        if "disk slower than computing" in server.log:
+            print(json.dumps({"case": case, "computed_instead": True, **figures(restored)}))
+            continue
         if len(rates) != len(runs):
             raise RuntimeError("not every prompt came from the disk; is there room on it?")
         ours = figures(restored)
