@@ -59,8 +59,8 @@ def plain_rate(files: list[Path]) -> float:
     return sum(path.stat().st_size for path in files) / (time.perf_counter() - began)
 
 
-def restore_rates(server: Server) -> list[float]:
-    lines = (line for line in server.log.splitlines() if '"disk cache hit"' in line)
+def restore_rates(log: str) -> list[float]:
+    lines = (line for line in log.splitlines() if '"disk cache hit"' in line)
     return [hit["bytes"] / hit["seconds"] for hit in map(json.loads, lines)]
 
 
@@ -89,17 +89,17 @@ def measure(model: str | Path, home: Path, tokens: int, runs: range, flags: list
         with treadle(model, *flags, env=env) as server:
             prepare(files)
             restored = [first_token(server, run, tokens) for run in runs]
-            rates, has_fallen_back = restore_rates(server), "disk cache copies slowly" in server.log
-        if "disk slower than computing" in server.log:
+            log = server.log
+        if "disk slower than computing" in log:
             print(json.dumps({"case": case, "computed_instead": True, **figures(restored)}))
             continue
-        if len(rates) != len(runs):
+        if len(rates := restore_rates(log)) != len(runs):
             raise RuntimeError("not every prompt came from the disk; is there room on it?")
         ours = figures(restored)
         more = {
             "sooner": round(figures(cold)["first_token_seconds"] / ours["first_token_seconds"], 1),
             "same_tokens": [each.text for each in restored] == [each.text for each in cold],
-            "pinned_copies_failed": has_fallen_back,
+            "pinned_copies_failed": "disk cache copies slowly" in log,
             "restore_gb_per_second": round(statistics.median(rates) / 1e9, 2),
             "disk_gb_per_second": round(disk_rate / 1e9, 2),
         }
