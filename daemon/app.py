@@ -42,7 +42,8 @@ from .workers.upgrade import inherited_port, restart, wait_until_installed
 _OPEN_FILES = 10240  # macOS may refuse more.
 # Hypercorn cannot cancel a write to a reader that has stalled.
 _EXIT_DEADLINE_SECONDS = 4.0
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_IS_UNDER_NOHUP = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *([] if _IS_UNDER_NOHUP else [signal.SIGHUP]))
 _log = structlog.get_logger()
 
 

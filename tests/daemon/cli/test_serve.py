@@ -3,6 +3,7 @@
 import shlex
 import signal
 import subprocess
+import sys
 import time
 
 import httpx
@@ -10,9 +11,15 @@ import openai
 import pytest
 
 from support.checkpoints import change_json, copy_checkpoint
-from support.daemons import COMMAND, environment, eventually, is_gone, serving, short_home
+from support.daemons import COMMAND, environment, eventually, is_gone, logged, serving, short_home
 
 DEEP_LOOPS = "{% for a in b %}a" * 25 + "{% endfor %}" * 25
+# The tests themselves may run under nohup.
+UNDO_NOHUP = """
+import os, signal, sys
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
 
 
 def refusal(*arguments, home=None):
@@ -92,3 +99,17 @@ def test_no_worker_outlives_the_daemon(tiny, stop):
             assert daemon.process.wait(30) == 0
             assert "Traceback" not in daemon.output
         eventually(lambda: is_gone(worker))
+
+
+@pytest.mark.parametrize(("before", "stopped_by"), [([], "SIGHUP"), (["nohup"], "SIGTERM")])
+def test_a_hang_up_stops_it_in_order_unless_under_nohup(tiny, before, stopped_by):
+    with serving(tiny, command=[sys.executable, "-c", UNDO_NOHUP, *before, *COMMAND]) as daemon:
+        stream = daemon.chat(stream=True, max_tokens=29_000, extra_body={"ignore_eos": True})
+        daemon.process.send_signal(signal.SIGHUP)
+        if before:
+            daemon.status()
+            daemon.process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert daemon.process.wait(30) == 0
+        assert [each["signal"] for each in logged(daemon.home, "stopping")] == [stopped_by]
