@@ -68,6 +68,7 @@ def pull_model(name: str) -> Generator[dict[str, Any]]:
 
 def inspect_model(name: str, settings: Settings, budget: int | None = None) -> dict[str, Any]:
     """From the config alone, which is fetched if need be, and with a drafter that is here."""
+    preset = settings.preset_of(settings.aliases.get(name, name))
     name = model_id(settings.base_of(name))
     try:
         with _folder_with_config(name) as folder:
@@ -80,7 +81,7 @@ def inspect_model(name: str, settings: Settings, budget: int | None = None) -> d
         raise UserError(f"cannot inspect {name}: {error}") from None
     found, is_here = choice.estimate, local.find(name) is not None
     budget = budget or settings.memory_budget or found.memory_bytes
-    answer = {
+    answer: dict[str, Any] = {
         "id": name,
         "draft": choice.draft,
         "draft_to_pull": None if found.reason or pooler else published,
@@ -100,8 +101,10 @@ def inspect_model(name: str, settings: Settings, budget: int | None = None) -> d
     if (own := settings.of_model(name)).nodes and not found.reason:
         from .cluster.survey import inspect_ranks  # One machine does without its libraries.
 
-        return answer | inspect_ranks(found, own, budget, settings.cluster_key, name)
-    return answer
+        answer |= inspect_ranks(found, own, budget, settings.cluster_key, name)
+    fits = answer["context_that_fits"]
+    limit = fits if pooler else preset.limit_context(fits)
+    return answer | {"context_limit": limit, "lora": preset.lora}
 
 
 def _refuse_ollama_name(name: str) -> None:

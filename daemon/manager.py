@@ -120,6 +120,7 @@ class Manager:
         return {"path": str(self._config.path), "settings": settings}
 
     async def reload(self) -> Json:
+        before = self._registry.adapter_keys()
         try:
             outcome = self._config.reload()
         except UserError as error:
@@ -128,15 +129,17 @@ class Manager:
         self._apply_settings()
         if refused := await self._registry.reload_adapters():
             outcome["refused_adapters"] = refused
+        after = self._registry.adapter_keys()
+        if loaded := [name for name, key in after.items() if key != before.get(name)]:
+            outcome["loaded_adapters"] = loaded
         await self._registry.settings_applied()
         _log.info("config reloaded", **outcome)
         return outcome
 
     async def models(self) -> Json:
         rows = await trio.to_thread.run_sync(list_models, self._catalog.named, self._settings)
-        statuses = self._registry.statuses()
-        states = {status["id"]: status["state"] for status in statuses}
-        refused = {a["name"] for each in statuses for a in each.get("adapters", ()) if a["problem"]}
+        states = {status["id"]: status["state"] for status in self._registry.statuses()}
+        refused = self._registry.refused_adapters()
         for row in rows:
             row["state"] = states.get(row["base"] or row["id"], row["state"])
             if row["id"] in refused:
@@ -176,7 +179,10 @@ class Manager:
 
     async def inspect(self, name: str) -> Json:
         budget, name = self._registry.budget, await self._without_latest(name)
-        return await trio.to_thread.run_sync(inspect_model, name, self._settings, budget)
+        found = await trio.to_thread.run_sync(inspect_model, name, self._settings, budget)
+        if reason := self._registry.refused_adapters().get(self._settings.aliases.get(name, name)):
+            found |= {"supported": False, "reason": f"its adapter is refused: {reason}"}
+        return found
 
     async def load(self, context: RequestContext, model: str, task: Task | None = None) -> Json:
         """Given a task, a model for another is refused."""
@@ -216,8 +222,8 @@ class Manager:
         name = model and await self._catalog.served_name_for_control(model)
         if not name and alias not in self._settings.aliases:
             raise RequestError(f"there is no alias {alias!r}", param="alias", status=404)
-        if not name and self._config.refers_to(alias):
-            message = f"the settings name a model as {alias!r}; change that and reload first"
+        if not name and (keys := self._config.keys_naming(alias)):
+            message = f"{alias!r} is used in {', '.join(keys)}; change that and reload first"
             raise RequestError(message, param="alias", status=409)
         if name and alias in (*await self._catalog.models(), *self._settings.presets):
             raise RequestError(f"{alias!r} is a model's own name", param="alias", status=409)
@@ -248,7 +254,7 @@ class Manager:
         removed = await trio.to_thread.run_sync(_removed_with, name, known)
         for each in removed:
             if steps := _steps_to_release(each, settings):
-                message = f"{each} is pinned, aliased or named at start; first {', '.join(steps)}"
+                message = f"{each} is still in the settings; first {', '.join(steps)}"
                 raise RequestError(message, param="model", status=409)
         for each in removed:
             if await _is_stored(each):
@@ -271,7 +277,8 @@ class Manager:
 
         def change(document: Any) -> None:
             key = _table_key(document, name)
-            if key and document["model"][key] in ({}, {"pinned": False}):
+            own = key and document["model"][key]
+            if own in ({}, {"pinned": False}) and "#" not in own.as_string():  # No comment is lost.
                 del document["model"][key]
 
         if self._settings.model.get(name) == ModelSettings():  # Left behind by `unpin`.

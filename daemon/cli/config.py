@@ -53,7 +53,8 @@ def edit(as_json: AsJson = False) -> None:
 
 
 def _reload_text(answer: Json) -> str:
-    text = f"Changed: {', '.join(answer['changed']) or 'nothing'}."
+    adapters = (f"the adapter of {name}" for name in answer.get("loaded_adapters", ()))
+    text = f"Changed: {', '.join([*answer['changed'], *adapters]) or 'nothing'}."
     if answer["needs_restart"]:
         text += f" Restart the daemon to change: {', '.join(answer['needs_restart'])}."
     for name, reason in answer.get("refused_adapters", {}).items():

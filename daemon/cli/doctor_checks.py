@@ -65,6 +65,7 @@ def run_checks(nodes: list[str]) -> tuple[list[Finding], list[Verdict]]:
         _port(settings, daemon),
         _service(daemon or node_status()),
         *machine,
+        *_models_of_other_names(settings),
         *_links(nodes, settings, daemon),
     ]
     return findings, [own] if own else verdicts
@@ -192,7 +193,7 @@ def _memory(settings: Settings, machine_bytes: int) -> Iterator[Finding]:
         kv_cache = settings.of_model(name).kv_cache
         try:
             if not (folder := local.find(name)):
-                yield Finding("model", f"{name} is not here", f"run `treadle models pull {name}`")
+                yield _missing(name)
                 continue
             if (estimate := DrafterSearch(name, folder, settings).choose().estimate).reason:
                 raise CheckpointError(estimate.reason)
@@ -201,10 +202,28 @@ def _memory(settings: Settings, machine_bytes: int) -> Iterator[Finding]:
                 continue
             admit(budget, own := Reservation.of(name, estimate, kv_cache), others)
         except CheckpointError as error:
-            yield Finding("model", f"{name}: {error}", "correct or remove it in config.toml")
+            yield _unusable(name, error)
         except RequestError as error:
             detail, _, fix = str(error).rpartition("; ")
             yield Finding("memory", detail, fix)
         else:
             others.append(replace(own, obstacle="named at start"))
             yield Finding("model", f"{name} fits")
+
+
+def _models_of_other_names(settings: Settings) -> Iterator[Finding]:
+    """Those of presets and aliases, which nothing else opens until a request does."""
+    for name in dict.fromkeys(map(settings.base_of, (*settings.presets, *settings.aliases))):
+        try:
+            if name not in settings.resident and not local.find(name):
+                yield _missing(name)
+        except CheckpointError as error:
+            yield _unusable(name, error)
+
+
+def _missing(name: str) -> Finding:
+    return Finding("model", f"{name} is not here", local.advice_if_missing(name))
+
+
+def _unusable(name: str, error: CheckpointError) -> Finding:
+    return Finding("model", f"{name}: {error}", "correct or remove it in config.toml")

@@ -81,8 +81,10 @@ def inspect(
             f"Weights: {size(found['weight_bytes'])}",
             f"Cache:   {size(found['kv_bytes_per_token'])} a token",
             f"Budget:  {size(found['memory_bytes'])} of memory ({found['backend']})",
-            f"Context: {found['context_that_fits']:,} of its {found['max_positions']:,} tokens fit",
+            _context_line(found),
         ]
+        if lora := found.get("lora"):
+            lines.append(f"Adapter: {lora}, which is checked when {found['id']} loads")
         if (sees := found.get("sees")) is not None:
             lines.append("Images:  " + ("yes" if sees else f"no: {found['image_problem']}"))
         if drafter := found.get("draft_to_pull"):
@@ -191,4 +193,11 @@ def _pooler_lines(found: Json) -> Iterator[str]:
         yield from (f"Prompt:  {name!r} is {text!r}" for name, text in found["prompts"].items())
     yield f"Weights: {size(found['weight_bytes'])}"
     yield f"Budget:  {size(found['memory_bytes'])} of memory ({found['backend']})"
-    yield f"Context: {found['context_that_fits']:,} of its {found['max_positions']:,} tokens fit"
+    yield _context_line(found)
+
+
+def _context_line(found: Json) -> str:
+    fits = found["context_that_fits"]
+    limit = found.get("context_limit", fits)
+    lowered = f"{limit:,} tokens, as config.toml sets; " if limit < fits else ""
+    return f"Context: {lowered}{fits:,} of its {found['max_positions']:,} tokens fit"

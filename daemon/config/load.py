@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, cast, get_args, get_origin
 
 import msgspec
-import tomlkit
 
 from ...launchd.files import replace_file
 from ...models.partition import Split
@@ -19,6 +18,7 @@ from ..errors import UserError
 from ..units import parse_size
 from . import limits
 from .aliases import printable_key, resolve_names
+from .editing import edited
 from .nodes import check_rdma_devices, clean_key, node_list, with_cluster_flags
 from .presets import tables_of_flags
 from .settings import (
@@ -121,24 +121,19 @@ class Config:
                 raise UserError(f"cannot write {self.path}: {error.strerror}") from None
         self._apply(new_applied)
 
-    def refers_to(self, name: str) -> bool:
-        """Whether any setting names a model by exactly this name."""
+    def keys_naming(self, name: str) -> list[str]:
+        """The settings that name a model by exactly this name."""
         table = self._table(self._applied or "")
-        tables: dict[str, Table] = table.get("model", {})
-        drafts = [each.get("draft") for each in (table, *tables.values())]
-        return name in (
-            *table.get("models", ()),
-            *tables,
-            *table.get("aliases", {}).values(),
-            *drafts,
-            *(each.get("base") for each in tables.values()),
-        )
+        names = {"models": table.get("models", ()), "draft": [table.get("draft")]}
+        names |= {f'aliases."{key}"': [each] for key, each in table.get("aliases", {}).items()}
+        for model, own in table.get("model", {}).items():
+            names[f'model."{model}"'] = [model]
+            names |= {f'model."{model}".{key}': [own.get(key)] for key in ("base", "draft")}
+        return [key for key in names if name in names[key]]
 
     def _changed(self, text: str, change: Callable[[Any], object]) -> str:
         self._parse(text)  # A file that is already bad is left for the user to fix.
-        document = tomlkit.parse(text)
-        change(document)
-        self._parse(text := tomlkit.dumps(document))
+        self._parse(text := edited(text, change))
         return text
 
     def _apply(self, text: str) -> Table:

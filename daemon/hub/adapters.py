@@ -44,7 +44,12 @@ def locate(source: str) -> Path:
     if not path.exists():
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository := model_id(source)):
             raise CheckpointError(f"{path} does not exist")
-        path = _snapshot(repository)
+        try:
+            path = _snapshot(repository)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{path} does not exist, so {source} was taken for a Hugging Face id: {error}"
+            ) from None
     if path.suffix == ".gguf":
         raise CheckpointError("it is a GGUF file; name the adapter as PEFT or mlx-lm saved it")
     if path.is_file() and path.suffix == ".safetensors":  # As mlx-lm's numbered checkpoints.

@@ -4,6 +4,7 @@ For a GGUF file that folder is its view (models/checkpoint/gguf/view.py), in tre
 gguf package is slow to import, so it is imported only when there is such a file.
 """
 
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -70,8 +71,14 @@ def find(name: str, validate: Validator = module_for) -> Path | None:
 def require(name: str) -> Path:
     """As `find`, for a model that must be on this machine."""
     if not (folder := find(name)):
-        raise CheckpointError("it is not downloaded; run `treadle models pull`")
+        raise CheckpointError(f"it is not downloaded; {advice_if_missing(name)}")
     return folder
+
+
+def advice_if_missing(name: str) -> str:
+    """For a name in the settings. One with no owner is most often a mistyped alias."""
+    pull = f"run `treadle models pull {shlex.quote(name)}`"
+    return pull if "/" in name else f"correct that name in config.toml, or {pull}"
 
 
 def locate(name: str, validate: Validator = module_for) -> Path:

@@ -5,7 +5,7 @@ reason why it has none. A reload moves a source to a new adapter only once that 
 """
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -117,11 +117,16 @@ class Adapters:
         self._drop_unused()
         self._changes.unpark_all()
 
-    async def settled(self) -> dict[str, str]:
-        """Waits until each is loaded or refused, and gives the reasons by the presets' names."""
+    async def settled(self) -> None:
+        """Waits until each is loaded or refused."""
         while (self._due or self._updating) and not self._failure:
             await self._changes.park()
-        return {each["name"]: each["problem"] for each in self.status() if each["problem"]}
+
+    def served_keys(self) -> Iterator[tuple[str, str]]:
+        """Each preset that can be served, with its adapter's key."""
+        for name, source in self._named.items():
+            if (found := self._sources.get(source)) and found.adapter and not found.problem:
+                yield name, found.adapter.copy.key
 
     def status(self) -> list[dict[str, Any]]:
         def row(name: str, source: str, found: _Source) -> dict[str, Any]:

@@ -132,7 +132,7 @@ class Registry:
                 await self._wait_until_ready(host)
             except RequestError as error:
                 raise UserError(str(error)) from None
-        await self._refused_adapters()
+        await self._adapters_settled()
         self._has_started = True
         self._residents.update(self._settings.at_start)
         self.apply_settings()
@@ -160,7 +160,15 @@ class Registry:
         """Of the loaded models. Returns why any are refused, by their presets' names."""
         for model in self._generators:
             model.adapters.reload()
-        return await self._refused_adapters()
+        await self._adapters_settled()
+        return self.refused_adapters()
+
+    def refused_adapters(self) -> dict[str, str]:
+        rows = (row for model in self._generators for row in model.adapters.status())
+        return {row["name"]: row["problem"] for row in rows if row["problem"]}
+
+    def adapter_keys(self) -> dict[str, str]:
+        return {name: key for each in self._generators for name, key in each.adapters.served_keys()}
 
     async def context_limits(self, names: Sequence[str]) -> dict[str, int]:
         """Of those models and presets whose weights are loaded or could be."""
@@ -260,9 +268,9 @@ class Registry:
     def _generators(self) -> list[LoadedModel]:
         return [each for each in self.loaded.values() if isinstance(each, LoadedModel)]
 
-    async def _refused_adapters(self) -> dict[str, str]:
-        refused = [await model.adapters.settled() for model in self._generators]
-        return {name: reason for each in refused for name, reason in each.items()}
+    async def _adapters_settled(self) -> None:
+        for model in self._generators:
+            await model.adapters.settled()
 
     async def _await_model(self, name: str, context: RequestContext) -> Model:
         with trio.CancelScope() as scope:

@@ -37,7 +37,7 @@ class ManagementRoutes:
     async def pull(self, context: RequestContext) -> Response:
         body = await read_body(context)
         name, streams = model_name(body), convert(body.fields, _Pull).stream
-        self._require_permission("pull", name)
+        await self._require_permission("pull", name)
         # Apps pull a model before they use it, and may know it only by an alias.
         model = self._settings.base_of(await self._catalog.spelling(name))
         is_own = is_path(model) and model in self._catalog.named
@@ -48,18 +48,23 @@ class ManagementRoutes:
 
     async def delete(self, context: RequestContext) -> Response:
         name = model_name(await read_body(context))
-        self._require_permission("rm", name)
+        await self._require_permission("rm", name)
         await self._catalog.resolve(name)  # Any other path gets a 404 here, without being opened.
         await self._manager.remove(await self._catalog.spelling(name))
         return Response(b"")
 
-    def _require_permission(self, command: str, name: str) -> None:
+    async def _require_permission(self, command: str, name: str) -> None:
         if not self._settings.remote_management:
             message = (
                 "models cannot be pulled or deleted through the port; run "
                 f"`treadle models {command}`, or set remote_management = true in config.toml"
             )
-            if command == "pull" and (advice := ollama_names.advice(name)):
+            if (
+                command == "pull"
+                and await self._catalog.spelling(name) in await self._catalog.names()
+            ):
+                message += f". {name} is already served here"
+            elif command == "pull" and (advice := ollama_names.advice(name)):
                 message += f". Here, {advice}"
             raise RequestError(message, status=403, code="remote_management_off")
 

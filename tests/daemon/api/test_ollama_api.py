@@ -487,6 +487,8 @@ def test_pull_and_delete_are_off_by_default(server, client):
         with pytest.raises(ollama.ResponseError, match="remote_management = true") as raised:
             act("acme/tiny")
         assert raised.value.status_code == 403
+    with pytest.raises(ollama.ResponseError, match="plain:latest is already served here"):
+        client.pull("plain:latest")
 
 
 def test_a_model_is_pulled_listed_and_deleted(server, client):

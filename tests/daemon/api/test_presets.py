@@ -158,6 +158,7 @@ def test_a_presets_context_is_listed_and_held(presets):
     assert limits == {presets.model: presets.status()["context_limit"], "terse": 40}
     assert [card.parent for card in presets.client.models.list()] == [None, presets.model]
     assert presets.client.models.retrieve("claude-x").max_model_len == 40
+    assert "Context: 40 tokens, as config.toml sets; " in presets.run("show", "terse").stdout
     body = {"model": "terse", "prompt": [5] * 30, "max_tokens": 100, "ignore_eos": True}
     assert presets.http.post("/v1/completions", json=body).json()["usage"]["total_tokens"] == 40
     error = presets.http.post("/v1/completions", json=body | {"prompt": [5] * 40}).json()["error"]

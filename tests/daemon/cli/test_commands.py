@@ -146,3 +146,13 @@ def test_doctor_gives_a_fix_for_each_problem(env, home, tiny):
     fixes = {each["check"]: each["fix"] for each in checks if not each["ok"]}
     assert fixes.keys() == {"port", "memory", "model"}
     assert fixes["model"] == "run `treadle models pull acme/absent`"
+
+
+def test_doctor_finds_a_preset_or_an_alias_that_leads_nowhere(env, home, tiny):
+    config = f"port = 0\naliases = {{local = '{tiny}', moved = '/no/folder'}}\n"
+    (home / "config.toml").write_text(f"{config}model.good.base = 'local'\nmodel.bad.base = 'locl'")
+    checks = json.loads(treadle(env, "doctor", "--json", status=1).stdout)["checks"]
+    assert [each["fix"] for each in checks if not each["ok"]] == [
+        "correct that name in config.toml, or run `treadle models pull locl`",
+        "correct or remove it in config.toml",
+    ]

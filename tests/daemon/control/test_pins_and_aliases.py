@@ -1,5 +1,9 @@
 """Pinning, aliasing and removing models through the control socket."""
 
+import shutil
+
+import pytest
+
 
 def test_pin_and_alias_leave_other_edits_for_a_reload(treadled):
     def post(route, **body):
@@ -36,3 +40,27 @@ def test_removing_an_alias_as_a_model_says_what_it_is(treadled):
         f"my model is an alias of {treadled.model}; "
         "`treadle models alias 'my model' --remove` removes the alias"
     )
+
+
+def test_an_alias_that_is_in_use_says_where(treadled):
+    treadled.configure(f'aliases = {{a = "{treadled.model}", b = "a"}}\nmodel.terse.base = "a"')
+    error = treadled.control.post("/models/alias", json={"alias": "a"}).json()["error"]
+    assert error["message"].startswith("""'a' is used in aliases."b", model."terse".base; """)
+
+
+@pytest.mark.parametrize(
+    ("table", "is_kept"),
+    [
+        ('[model."acme/m"]\npinned = false\n', False),
+        ('model."acme/m".pinned = false\n', False),
+        ('model = {"acme/m" = {}}\n', False),
+        ('[model."acme/m"]\npinned = false\n\n# Names\n\n', True),
+    ],
+)
+def test_a_removal_takes_what_unpin_left_but_no_comment(treadled, tiny, table, is_kept):
+    shutil.copytree(tiny, treadled.home / "hub/models--acme--m/snapshots/0")
+    treadled.configure(f"{table}# Mine.\n[aliases]\n")
+    treadled.run("rm", "acme/m")
+    text = (treadled.home / "config.toml").read_text()
+    assert text.endswith("# Mine.\n[aliases]\n")
+    assert (table in text, "acme/m" in text) == (is_kept, is_kept)

@@ -82,7 +82,7 @@ def test_a_gguf_models_life_from_pull_to_removal(hub):
         assert ask("unload", "ACME/tiny:q5_0").json()["id"] == "acme/tiny:Q5_0"
 
         for name in ("acme/tiny", "Acme/Tiny", single.lower()):
-            assert f"{single} is pinned, aliased" in ask("rm", name).text
+            assert f"{single} is still in the settings" in ask("rm", name).text
         assert ask("rm", split).json()["freed_bytes"] == sizes
         assert listed() == {single: widened}
         ask("alias", None, alias="small")

@@ -110,9 +110,20 @@ def test_a_refused_adapter_takes_nothing_else_down(treadled, tmp_path):
     assert (treadled.http.get("/health").status_code, copies(treadled)) == (200, 1)
     rows = {row["id"]: row["state"] for row in treadled.control.get("/models").json()["models"]}
     assert (rows["wide"], rows["good"]) == ("refused", "ready")
-    shutil.copytree(adapter_folder("llama-patterns"), wide, dirs_exist_ok=True)
-    treadled.configure(config)
-    assert scores(treadled, "wide") == merged("llama-patterns")
+    assert "not supported: its adapter is refused: it was" in treadled.run("show", "wide").stdout
+    assert f"Adapter: {adapter_folder('llama')}" in treadled.run("show", "good").stdout
+    for name in "llama", "llama-patterns":
+        shutil.copytree(adapter_folder(name), wide, dirs_exist_ok=True)
+        assert treadled.run("config", "reload").stdout.startswith("Changed: the adapter of wide.")
+        assert scores(treadled, "wide") == merged(name)
+    assert treadled.run("config", "reload").stdout.startswith("Changed: nothing.")
+
+
+def test_a_missing_folder_that_reads_as_a_hub_id_is_named_as_both(treadled):
+    treadled.configure(tables(treadled, tuned="adapters/sql"))
+    both = f"{treadled.home}/adapters/sql does not exist, so adapters/sql was taken for a Hugging"
+    with pytest.raises(openai.BadRequestError, match=both):
+        complete(treadled, "tuned")
 
 
 def test_one_that_could_not_be_copied_is_served_once_it_can_be(treadled):

@@ -60,6 +60,8 @@ def test_the_command_needs_only_the_config(tmp_path):
         "max_positions": 512,
         "backend": DEVICE.name,
         "context_that_fits": 64,
+        "context_limit": 64,
+        "lora": None,
         "task": "generate",
         "sees": False,
         "image_problem": "it has no vision tower",
