@@ -53,11 +53,11 @@ class Choice:
         self.finish: FinishReason | None = None
         self.loop: Loop | None = None  # What ended it with `length`, if it was no limit.
         self.scanner = StopScanner(request.stop)
-        # `LoadedModel` maintains these four.
+        # `LoadedModel` maintains these five.
         self.sequence_id: int | None = None  # While a worker has it.
         self.is_deprioritized = index >= limits.CHOICES_AT_FULL_PRIORITY
         self.crashes = 0
-        self.tokens_at_crash = 0
+        self.tokens_at_crash = self.tokens_at_prefill = 0
 
         config = request.parser_config
         markers = config.markers if config else ()

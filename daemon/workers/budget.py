@@ -143,6 +143,10 @@ def lacks_memory(message: str, *, is_temporary: bool) -> RequestError:
     return RequestError(message, param="model", status=status, code="insufficient_memory")
 
 
+def memory_will_come(error: RequestError) -> bool:
+    return (error.status, error.code) == (503, "insufficient_memory")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Demand:
     """One model's, in bytes."""

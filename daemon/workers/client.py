@@ -64,7 +64,7 @@ class LoadedModel(ModelClient[Generation]):
         super().__init__(name, "generate", ready, settings, changes)
         self.processor = processor
         self.processors: dict[tuple[str | None, str | None], Processor] = {}  # By `chat_format`.
-        self.pixels = PixelSender(self.active_requests, reserve_tower, self.end)
+        self.pixels = PixelSender(self.active_requests, reserve_tower, self.end, self._resend)
         self.tower = Tower(self, changes, self._may_be_encoding)
         self.adapters = Adapters(self, settings, adapter_memory, self._adapter_restored)
         self._submitted: dict[int, _Sequence] = {}
@@ -109,6 +109,9 @@ class LoadedModel(ModelClient[Generation]):
         super().apply(report)
         if report.wants_pixels:
             self.pixels.ask(report.wants_pixels)
+            for generation, choice in self._submitted.values():
+                if not generation.request.images.keys().isdisjoint(report.wants_pixels):
+                    choice.tokens_at_prefill = len(choice.tokens)  # It may have been preempted.
         for output in report.outputs:
             if sequence := self._submitted.get(output.id):
                 self._deliver(sequence, output)
@@ -117,6 +120,7 @@ class LoadedModel(ModelClient[Generation]):
         if generation not in self.active_requests:
             return
         del self.active_requests[generation]
+        self.pixels.forget(generation)
         for choice in generation.choices:
             self._withdraw(choice)
         if self._suspect and self._suspect.generation is generation:
@@ -225,7 +229,8 @@ class LoadedModel(ModelClient[Generation]):
             super()._handle(event)
 
     def _may_be_encoding(self) -> bool:
-        prefilling = (each for _, each in self._submitted.values() if not each.tokens)
+        submitted = (choice for _, choice in self._submitted.values())
+        prefilling = (each for each in submitted if len(each.tokens) == each.tokens_at_prefill)
         return self.pixels.is_busy or any(each.prompt.media for each in prefilling)
 
     def _adapter_restored(self, key: str) -> None:
@@ -275,6 +280,11 @@ class LoadedModel(ModelClient[Generation]):
                 self._withdraw(choice)
         self._send([self._suspect] if self._suspect else unfinished)
 
+    def _resend(self, generation: Generation) -> None:
+        for choice in generation.choices:
+            self._withdraw(choice)
+        self._send([self._suspect] if self._suspect else self._unfinished())
+
     def _unfinished(self) -> list[_Sequence]:
         return [
             _Sequence(generation, choice)
@@ -289,10 +299,13 @@ class LoadedModel(ModelClient[Generation]):
             fits = self._fits(choice, self.tokens_granted, self.kv_bytes_granted)
             if (key := choice.prompt.adapter) and not self.adapters.is_loaded(key):
                 continue  # A new worker is still loading it.
+            if generation in self.pixels.waiting:
+                continue
             if self.worker and choice.sequence_id is None and fits:
                 if choice.prompt.media:
                     self.pixels.offer(generation, self.worker)
                 choice.sequence_id = sequence_id = next(self._sequence_ids)
+                choice.tokens_at_prefill = len(choice.tokens)
                 self._submitted[sequence_id] = sequence
                 self._send_pause()
                 self.worker.send(generation.worker_request(choice, sequence_id))

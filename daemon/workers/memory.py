@@ -8,6 +8,7 @@ So it changes no model's context limit.
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
@@ -18,6 +19,7 @@ from trio.lowlevel import ParkingLot
 from ...models.plan import Media, Prompt
 from ...scheduler.probe_messages import MemoryEstimate
 from ..config.settings import Settings
+from ..errors import RequestError
 from ..generation.request import GenerationRequest
 from ..units import format_size
 from .budget import (
@@ -29,6 +31,7 @@ from .budget import (
     kv_budget,
     lacks_memory,
     least_cache,
+    memory_will_come,
     spare_bytes,
     tower_overflow,
     tower_refusal,
@@ -93,10 +96,7 @@ class MemoryManager:
         """Likewise, but a busy model in its way is evicted too, when its requests have ended."""
         async with self._reserving:
             own = Reservation.of(host.name, estimate, host.kv_cache)
-            others = self._needs_beside(own)
-            if spare_bytes(self.budget, [own, *(each for each in others if each.obstacle)]) < 0:
-                others = [replace(e, obstacle=None) if self._gives_way(e) else e for e in others]
-            evicted = self._unload(admit(self.budget, own, others), host)
+            evicted = self._unload_busy_too(own, host)
             self._promised[host.name] = replace(own, obstacle="busy")
         # Without the lock, which their requests may need for a tower or an adapter.
         try:
@@ -110,25 +110,37 @@ class MemoryManager:
         host.estimate = estimate
         await self._shrink_caches()
 
-    async def reserve_tower(self, host: ModelHost, prompt: Prompt, media: Media) -> None:
-        """Likewise, for encoding this image."""
+    async def reserve_tower(
+        self, host: ModelHost, prompt: Prompt, media: Media, *, before_busy: bool
+    ) -> None:
+        """Like either of those, for encoding this image."""
         model = host.model
         assert isinstance(model, LoadedModel)
         assert model.ready.tower
-        if (size := model.ready.tower.bytes_for(media)) <= model.tower_bytes:
-            return
-        async with self._reserving:
-            own = _plus(_present_need(host), size)
-            others = self._needs_beside(own)
-            if spare_bytes(self.budget, [own, *(each for each in others if each.obstacle)]) < 0:
-                self._check_length(host, model, prompt, media, TOKENS_AHEAD)
-                alone = model.ready.footprint.peak_bytes(len(prompt.tokens), prompt.longest_span)
-                own = replace(own, cache_bytes=max(alone, _reservation(host).cache_bytes))
-                raise tower_refusal(self.budget, own, size, others)
-            await self._evict(admit(self.budget, own, others), host)
-            model.tower_bytes = size
-            _log.info("vision tower reserved", model=host.name, memory=format_size(size))
-            await self._shrink_caches()
+        size = model.ready.tower.bytes_for(media)
+        deadline = trio.current_time() + (_BUSY_SECONDS if before_busy else 0)
+        try:
+            while size > model.tower_bytes:
+                async with self._reserving:
+                    own = _plus(_present_need(host), size)
+                    if self._fits_beside_obstacles(own, others := self._needs_beside(own)):
+                        await self._evict(admit(self.budget, own, others), host)
+                        await self._grant_tower(model, size)
+                        return
+                    self._check_length(host, model, prompt, media, TOKENS_AHEAD)
+                    alone = max(_prompt_bytes(model, prompt), _reservation(host).cache_bytes)
+                    refusal = tower_refusal(
+                        self.budget, replace(own, cache_bytes=alone), size, others
+                    )
+                    if not memory_will_come(refusal) or trio.current_time() >= deadline:
+                        raise refusal
+                    with suppress(RequestError):  # Long requests are in the way, and will end.
+                        self._unload_busy_too(own, host)
+                    self._promised[host.name] = replace(own, obstacle="busy")
+                await trio.sleep(_POLL_SECONDS)
+        finally:
+            if before_busy:
+                self._promised.pop(host.name, None)
 
     async def reserve_adapter(self, host: ModelHost, size: int) -> None:
         """Likewise. Unlike a tower, an adapter counts as weights, so it may lower the context."""
@@ -189,6 +201,11 @@ class MemoryManager:
                 host.unload("over the memory budget")
                 staying.remove(host)
 
+    async def _grant_tower(self, model: LoadedModel, size: int) -> None:
+        model.tower_bytes = max(size, model.tower_bytes)
+        _log.info("vision tower reserved", model=model.name, memory=format_size(size))
+        await self._shrink_caches()
+
     def _check_length(
         self, host: ModelHost, model: LoadedModel, prompt: Prompt, media: Media, ahead: int
     ) -> None:
@@ -215,6 +232,15 @@ class MemoryManager:
         others = [host for host in self._residents() if host.name != own.name]
         needs = [_plus(_present_need(host), host.tower_bytes) for host in others]
         return [self._promised.get(each.name, each) for each in needs]
+
+    def _fits_beside_obstacles(self, own: Reservation, others: Sequence[Reservation]) -> bool:
+        return spare_bytes(self.budget, [own, *(each for each in others if each.obstacle)]) >= 0
+
+    def _unload_busy_too(self, own: Reservation, host: ModelHost) -> list[ModelHost]:
+        others = self._needs_beside(own)
+        if not self._fits_beside_obstacles(own, others):
+            others = [replace(e, obstacle=None) if self._gives_way(e) else e for e in others]
+        return self._unload(admit(self.budget, own, others), host)
 
     def _gives_way(self, other: Reservation) -> bool:
         """Not one that is waiting for memory itself, since its requests cannot end."""
@@ -300,6 +326,10 @@ def _reservation(host: ModelHost) -> Reservation:
 
 def _plus(reservation: Reservation, size: int) -> Reservation:
     return replace(reservation, weight_bytes=reservation.weight_bytes + size)
+
+
+def _prompt_bytes(model: LoadedModel, prompt: Prompt) -> int:
+    return model.ready.footprint.peak_bytes(len(prompt.tokens), prompt.longest_span)
 
 
 def _present_need(host: ModelHost) -> Reservation:

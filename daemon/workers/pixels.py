@@ -2,24 +2,33 @@
 
 Each image that is announced or asked for is answered once, with no data if it cannot be had. The
 worker waits for that, and asks again if it still needs the image.
+
+A reply that has begun can need an image again, having lost its pages. Its client could not retry,
+so if the tower has no room for now, the request is taken from the worker until it has.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import Protocol
 
 import structlog
+import trio
 from trio.lowlevel import ParkingLot
 
 from ...models.plan import Media, Prompt
 from ...scheduler.protocol import Pixels
 from ..errors import RequestError, internal_error
 from ..generation.output import Generation
+from .budget import memory_will_come
 from .process import WorkerProcess
 
-# Returns when the worker has the memory to encode an image of this prompt.
-ReserveTower = Callable[[Prompt, Media], Awaitable[None]]
 _PART_BYTES = 2**18
 _UNASKED_BYTES = 2**24  # For one request. The worker asks for the rest while it encodes these.
 _log = structlog.get_logger()
+
+
+class ReserveTower(Protocol):
+    async def __call__(self, prompt: Prompt, media: Media, *, before_busy: bool) -> None:
+        """Returns when the worker has the memory to encode this image of the prompt."""
 
 
 class PixelSender:
@@ -28,8 +37,12 @@ class PixelSender:
         requests: Collection[Generation],
         reserve_tower: ReserveTower,
         end: Callable[[Generation, RequestError], None],
+        resend: Callable[[Generation], None],
     ) -> None:
+        """`resend` is told each request that has entered or left `waiting`."""
         self._requests, self._reserve_tower, self._end = requests, reserve_tower, end
+        self._resend = resend
+        self.waiting: dict[Generation, trio.CancelScope] = {}  # For room for the tower.
         self._owed: dict[bytes, None] = {}  # Hashes, in order. The first may be under way.
         self._sender = ParkingLot()
 
@@ -53,34 +66,61 @@ class PixelSender:
             self._owed[each] = None
             self._sender.unpark_all()
 
+    def forget(self, generation: Generation) -> None:
+        if wait := self.waiting.pop(generation, None):
+            wait.cancel()
+
     def clear(self) -> None:
         """The worker is gone."""
         self._owed.clear()
+        self.waiting.clear()
 
     async def send_forever(self, worker: WorkerProcess) -> None:
-        while True:
-            while not self._owed:
-                await self._sender.park()
-            pixels = await self._pixels_of(key := next(iter(self._owed)))
-            for start in range(0, len(pixels), _PART_BYTES):
-                worker.send(Pixels(key, pixels[start : start + _PART_BYTES]))
-                await worker.drain()
-            worker.send(Pixels(key, is_last=True))
-            del self._owed[key]
+        async with trio.open_nursery() as waits:
+            while True:
+                while not self._owed:
+                    await self._sender.park()
+                pixels = await self._pixels_of(key := next(iter(self._owed)), waits)
+                for start in range(0, len(pixels), _PART_BYTES):
+                    worker.send(Pixels(key, pixels[start : start + _PART_BYTES]))
+                    await worker.drain()
+                worker.send(Pixels(key, is_last=True))
+                del self._owed[key]
 
-    async def _pixels_of(self, key: bytes) -> bytes:
-        """Nothing if every request with this image has ended, or now ends for want of it."""
+    async def _pixels_of(self, key: bytes, waits: trio.Nursery) -> bytes:
+        """Nothing if every request with this image has ended, or now ends or waits for it."""
         for generation in [each for each in self._requests if key in each.request.images]:
-            if generation not in self._requests:
+            if generation not in self._requests or generation in self.waiting:
                 continue
-            request = generation.request
-            found = ((own, each) for own in request.prompts for each in own.media)
             try:
-                await self._reserve_tower(*next(pair for pair in found if pair[1].hash == key))
-                return await request.images[key].pixels()
+                await self._reserve_tower(*_place_of(key, generation), before_busy=False)
+                return await generation.request.images[key].pixels()
             except RequestError as error:
-                self._end(generation, error)
+                has_begun = any(choice.tokens for choice in generation.choices)
+                if has_begun and memory_will_come(error) and generation in self._requests:
+                    self.waiting[generation] = wait = trio.CancelScope()
+                    self._resend(generation)
+                    waits.start_soon(self._await_tower, generation, key, wait)
+                else:
+                    self._end(generation, error)
             except Exception as error:  # This task serves every other request of the model too.
                 _log.error("reading an image failed", request=generation.id, exc_info=error)
                 self._end(generation, internal_error(generation.id))
         return b""
+
+    async def _await_tower(
+        self, generation: Generation, key: bytes, wait: trio.CancelScope
+    ) -> None:
+        _log.info("waiting for the vision tower's memory", request=generation.id)
+        with wait:
+            try:
+                await self._reserve_tower(*_place_of(key, generation), before_busy=True)
+            except RequestError as error:
+                self._end(generation, error)
+        if self.waiting.pop(generation, None):
+            self._resend(generation)
+
+
+def _place_of(key: bytes, generation: Generation) -> tuple[Prompt, Media]:
+    prompts = generation.request.prompts
+    return next((own, each) for own in prompts for each in own.media if each.hash == key)

@@ -163,3 +163,31 @@ def test_a_tower_gives_way_to_another_model_and_then_evicts_it(daemon, tmp_path)
     assert [each["tower_bytes"] for each in loaded().values()] == [0, 0]
     ask(daemon, turn(13))
     assert list(loaded()) == [daemon.model]
+
+
+def test_a_reply_that_needs_its_image_again_waits_for_a_busy_model_to_make_way(daemon, tmp_path):
+    def status():
+        models = daemon.control.get("/status").json()["models"]
+        return next(each for each in models if each["id"] == daemon.model)
+
+    other = str(copy_checkpoint("qwen3_5", tmp_path / "other"))
+    settings = (
+        f'disk_cache = false\naliases.other = "{other}"\nmodel."{daemon.model}".pinned = true'
+    )
+    daemon.configure(settings)
+    expected = tokens_in([ask(daemon, turn(16), salt="whole", max_tokens=100)])
+    daemon.configure(f"memory_budget = {status()['reserved_bytes'] + ROOM}\n{settings}")
+    daemon.hold_replies(20)
+    stream = ask(daemon, turn(16), max_tokens=100, stream=True)
+    chunks = [next(stream) for _ in range(3)]
+    endless = {"max_tokens": 100, "stream": True, "extra_body": {"ignore_eos": True}}
+    next(busy := daemon.client.completions.create(model="other", prompt="a", **endless))
+    assert not status()["tower_bytes"]
+    os.kill(status()["worker_pid"], signal.SIGKILL)
+    eventually(lambda: logged(daemon.home, "waiting for the vision tower's memory"), 30)
+    with pytest.raises(openai.InternalServerError, match="try again"):
+        ask(daemon, turn(17))  # One that has not begun can be sent again.
+    daemon.release_replies()
+    assert tokens_in([*chunks, *stream]) == expected
+    assert list(busy)[-1].choices[0].finish_reason == "length"
+    assert logged(daemon.home, "model unloaded", model=other)[-1]["reason"].startswith("evicted")
