@@ -5,7 +5,7 @@ headroom for activations.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from ...cache.layout import Footprint
@@ -28,6 +28,12 @@ class Reservation:
     kv_cache: int | None = None  # Its setting.
     obstacle: Literal["pinned", "busy", "named at start"] | None = None  # Why it cannot be evicted.
     request_bytes: int = 0  # The part of `cache_bytes` that it gives up when its requests end.
+    tower_bytes: int = 0  # Likewise of `weight_bytes`.
+
+    @property
+    def when_idle(self) -> "Reservation":
+        weights, cache = self.weight_bytes - self.tower_bytes, self.cache_bytes - self.request_bytes
+        return Reservation(self.name, weights, cache, self.kv_cache)
 
     @classmethod
     def of(cls, name: str, estimate: MemoryEstimate, kv_cache: int | None) -> "Reservation":
@@ -97,11 +103,7 @@ def _refusal(budget: int, model: Reservation, staying: Sequence[Reservation]) ->
     for each in staying:
         held = format_size(each.weight_bytes + each.cache_bytes)
         message += f"; {each.name} is {each.obstacle} and holds {held}"
-    lasting = [
-        replace(each, cache_bytes=each.cache_bytes - each.request_bytes)
-        for each in staying
-        if each.obstacle != "busy"
-    ]
+    lasting = [each.when_idle for each in staying if each.obstacle != "busy"]
     is_temporary = spare_bytes(budget, [model, *lasting]) >= 0
     advice = "try again" if is_temporary else "raise memory_budget or choose a smaller model"
     return lacks_memory(f"{message}; {advice}", is_temporary=is_temporary)
@@ -111,11 +113,7 @@ def tower_refusal(
     budget: int, model: Reservation, tower_bytes: int, others: Sequence[Reservation]
 ) -> RequestError:
     """`model` counts its tower, and the cache that this one request needs."""
-    pinned = [
-        replace(each, cache_bytes=each.cache_bytes - each.request_bytes)
-        for each in others
-        if each.obstacle == "pinned"
-    ]
+    pinned = [each.when_idle for each in others if each.obstacle == "pinned"]
     is_temporary = spare_bytes(budget, [model, *pinned]) >= 0
     advice = "try again" if is_temporary else "raise memory_budget or lower max_image_tokens"
     message = (

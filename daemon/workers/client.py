@@ -178,7 +178,7 @@ class LoadedModel(ModelClient[Generation]):
         self._set_grant(kv_bytes)
         self._send([self._suspect] if self._suspect else self._unfinished())
 
-    def cache_needs(self) -> list[int]:
+    def cache_needs(self, of: Generation | None = None) -> list[int]:
         return [
             self.ready.footprint.peak_bytes(
                 len(choice.prompt.tokens)
@@ -186,6 +186,7 @@ class LoadedModel(ModelClient[Generation]):
                 choice.prompt.longest_span,
             )
             for generation, choice in self._unfinished()
+            if of in (None, generation)
         ]
 
     @property

@@ -61,6 +61,7 @@ class ModelHost:
         self.estimate: MemoryEstimate | None = None  # Set once its memory is reserved.
         self.max_cache_bytes: int | None = None  # A limit that other machines set.
         self.unload_reason: str | None = None
+        self.is_evicted = False  # Another model waits for it to go.
         self.asked_as = name  # How the last request named it.
         self._keep_alive: float | None = None  # The last that a request asked for.
         self._claims: set[RequestContext] = set()
@@ -133,6 +134,10 @@ class ModelHost:
         if not self.unload_reason:
             self.unload_reason = reason
             self._changes.unpark_all()
+
+    def evict_for(self, name: str) -> None:
+        self.is_evicted = True
+        self.unload(f"evicted for {name}")
 
     def status(self) -> dict[str, Any]:
         model = self.model

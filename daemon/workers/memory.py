@@ -7,10 +7,10 @@ So it changes no model's context limit.
 """
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import structlog
 import trio
@@ -20,6 +20,7 @@ from ...models.plan import Media, Prompt
 from ...scheduler.probe_messages import MemoryEstimate
 from ..config.settings import Settings
 from ..errors import RequestError
+from ..generation.output import Generation
 from ..generation.request import GenerationRequest
 from ..units import format_size
 from .budget import (
@@ -43,6 +44,7 @@ from .kinds import Model
 _POLL_SECONDS = 0.25  # A growing reply wakes nobody, so it is polled.
 _PAUSE_SECONDS = 0.01  # So that a burst of requests causes one rebalance.
 _BUSY_SECONDS = 300.0  # A limit, since one of their requests may be waiting for memory too.
+_T = TypeVar("_T")
 _log = structlog.get_logger()
 
 
@@ -57,6 +59,8 @@ class MemoryManager:
         self._idle_task = ParkingLot()
         # What models will hold once busy ones have made way. Only admissions count it.
         self._promised: dict[str, Reservation] = {}
+        # Likewise, but only those that do not go before busy models, so no two wait for each other.
+        self._awaited_towers: list[tuple[ModelHost, int]] = []
 
     @property
     def budget(self) -> int:
@@ -94,10 +98,15 @@ class MemoryManager:
 
     async def reserve_before_busy(self, host: ModelHost, estimate: MemoryEstimate) -> None:
         """Likewise, but a busy model in its way is evicted too, when its requests have ended."""
-        async with self._reserving:
-            own = Reservation.of(host.name, estimate, host.kv_cache)
-            evicted = self._unload_busy_too(own, host)
-            self._promised[host.name] = replace(own, obstacle="busy")
+
+        async def promise() -> list[ModelHost]:
+            async with self._reserving:
+                own = Reservation.of(host.name, estimate, host.kv_cache)
+                evicted = self._unload_busy_too(own, host)
+                self._promised[host.name] = replace(own, obstacle="busy")
+                return evicted
+
+        evicted = await _until_there_is_room(host, promise)
         # Without the lock, which their requests may need for a tower or an adapter.
         try:
             with trio.fail_after(_BUSY_SECONDS):
@@ -111,36 +120,46 @@ class MemoryManager:
         await self._shrink_caches()
 
     async def reserve_tower(
-        self, host: ModelHost, prompt: Prompt, media: Media, *, before_busy: bool
+        self, host: ModelHost, generation: Generation, key: bytes, *, before_busy: bool
     ) -> None:
-        """Like either of those, for encoding this image."""
+        """Like either of those, for encoding the request's image with this hash."""
         model = host.model
         assert isinstance(model, LoadedModel)
         assert model.ready.tower
+        places = ((own, each) for own in generation.request.prompts for each in own.media)
+        prompt, media = next(pair for pair in places if pair[1].hash == key)
         size = model.ready.tower.bytes_for(media)
-        deadline = trio.current_time() + (_BUSY_SECONDS if before_busy else 0)
-        try:
-            while size > model.tower_bytes:
-                async with self._reserving:
-                    own = _plus(_present_need(host), size)
-                    if self._fits_beside_obstacles(own, others := self._needs_beside(own)):
-                        await self._evict(admit(self.budget, own, others), host)
-                        await self._grant_tower(model, size)
-                        return
-                    self._check_length(host, model, prompt, media, TOKENS_AHEAD)
-                    alone = max(_prompt_bytes(model, prompt), _reservation(host).cache_bytes)
-                    refusal = tower_refusal(
-                        self.budget, replace(own, cache_bytes=alone), size, others
-                    )
-                    if not memory_will_come(refusal) or trio.current_time() >= deadline:
-                        raise refusal
-                    with suppress(RequestError):  # Long requests are in the way, and will end.
+        # A reply that has outgrown the room beside the tower would wait for itself.
+        waits = before_busy and self._could_hold(
+            host, size, max(model.cache_needs(generation), default=0)
+        )
+
+        async def attempt() -> None:
+            if size <= model.tower_bytes and model.tower.is_granted:
+                return
+            async with self._reserving:
+                own = _plus(_present_need(host), max(size, model.tower_bytes))
+                others = self._needs_beside(own, before_busy=waits)
+                if self._fits_beside_obstacles(own, others):
+                    await self._evict(admit(self.budget, own, others), host)
+                    await self._grant_tower(model, size)
+                    return
+                self._check_length(host, model, prompt, media, TOKENS_AHEAD)
+                need = model.ready.footprint.peak_bytes(len(prompt.tokens), prompt.longest_span)
+                alone = replace(own, cache_bytes=max(need, _reservation(host).cache_bytes))
+                if waits and not host.is_evicted:
+                    with suppress(RequestError):  # Long requests or other towers are in the way.
                         self._unload_busy_too(own, host)
-                    self._promised[host.name] = replace(own, obstacle="busy")
-                await trio.sleep(_POLL_SECONDS)
+                raise tower_refusal(self.budget, alone, size, others)
+
+        if not waits:
+            await attempt()
+            return
+        self._awaited_towers.append(claim := (host, size))
+        try:
+            await _until_there_is_room(host, attempt)
         finally:
-            if before_busy:
-                self._promised.pop(host.name, None)
+            self._awaited_towers.remove(claim)
 
     async def reserve_adapter(self, host: ModelHost, size: int) -> None:
         """Likewise. Unlike a tower, an adapter counts as weights, so it may lower the context."""
@@ -202,9 +221,10 @@ class MemoryManager:
                 staying.remove(host)
 
     async def _grant_tower(self, model: LoadedModel, size: int) -> None:
-        model.tower_bytes = max(size, model.tower_bytes)
+        model.tower_bytes, model.tower.is_granted = max(size, model.tower_bytes), False
         _log.info("vision tower reserved", model=model.name, memory=format_size(size))
         await self._shrink_caches()
+        model.tower.is_granted = True
 
     def _check_length(
         self, host: ModelHost, model: LoadedModel, prompt: Prompt, media: Media, ahead: int
@@ -222,22 +242,29 @@ class MemoryManager:
         if longest < len(lengths) and longest - ahead > media.length:
             raise tower_overflow(longest - ahead, tokens)
 
-    def _could_hold(self, host: ModelHost, tower_bytes: int) -> bool:
+    def _could_hold(self, host: ModelHost, tower_bytes: int, cache_bytes: int = 0) -> bool:
+        own = _plus(_reservation(host), tower_bytes)
+        own = replace(own, cache_bytes=max(own.cache_bytes, cache_bytes))
         pinned = [_reservation(h) for h in self._residents() if h.is_pinned and h is not host]
-        return spare_bytes(self.budget, [_plus(_reservation(host), tower_bytes), *pinned]) >= 0
+        return spare_bytes(self.budget, [own, *pinned]) >= 0
 
-    def _needs_beside(self, own: Reservation) -> list[Reservation]:
+    def _needs_beside(self, own: Reservation, *, before_busy: bool = False) -> list[Reservation]:
         """The other models', once they have given up the towers that would be in its way."""
+
+        def need(host: ModelHost) -> Reservation:
+            tower = max([host.tower_bytes, *(size for each, size in awaited if each is host)])
+            return replace(_plus(_present_need(host), tower), tower_bytes=tower)
+
+        awaited = [] if before_busy else self._awaited_towers
         self._unload_towers_unless_room(own)
         others = [host for host in self._residents() if host.name != own.name]
-        needs = [_plus(_present_need(host), host.tower_bytes) for host in others]
-        return [self._promised.get(each.name, each) for each in needs]
+        return [self._promised.get(host.name) or need(host) for host in others]
 
     def _fits_beside_obstacles(self, own: Reservation, others: Sequence[Reservation]) -> bool:
         return spare_bytes(self.budget, [own, *(each for each in others if each.obstacle)]) >= 0
 
     def _unload_busy_too(self, own: Reservation, host: ModelHost) -> list[ModelHost]:
-        others = self._needs_beside(own)
+        others = self._needs_beside(own, before_busy=True)
         if not self._fits_beside_obstacles(own, others):
             others = [replace(e, obstacle=None) if self._gives_way(e) else e for e in others]
         return self._unload(admit(self.budget, own, others), host)
@@ -260,7 +287,7 @@ class MemoryManager:
     def _unload(self, names: Sequence[str], host: ModelHost) -> list[ModelHost]:
         evicted = [self._hosts[name] for name in names]
         for each in evicted:
-            each.unload(f"evicted for {host.name}")
+            each.evict_for(host.name)
         return evicted
 
     async def _await_gone(self, evicted: Sequence[ModelHost]) -> None:
@@ -304,7 +331,7 @@ class MemoryManager:
         for host in residents:
             is_short = spare_bytes(self.budget, [*staying.values()]) < 0
             if is_short and host is not first and not host.is_pinned:
-                host.unload(f"evicted for {first.name}")
+                host.evict_for(first.name)
                 del staying[host]
         for host, model in later:
             if host not in staying:  # Or each would wait for the other to be unloaded.
@@ -312,6 +339,18 @@ class MemoryManager:
                 model.end_longer_than(
                     model.tokens_granted, lacks_memory(message, is_temporary=True)
                 )
+
+
+async def _until_there_is_room(host: ModelHost, attempt: Callable[[], Awaitable[_T]]) -> _T:
+    """An evicted model does not wait, since the one in its way may be waiting for it to go."""
+    deadline = trio.current_time() + _BUSY_SECONDS
+    while True:
+        try:
+            return await attempt()
+        except RequestError as error:
+            if not memory_will_come(error) or host.is_evicted or trio.current_time() >= deadline:
+                raise
+        await trio.sleep(_POLL_SECONDS)
 
 
 def _reservation(host: ModelHost) -> Reservation:
@@ -326,10 +365,6 @@ def _reservation(host: ModelHost) -> Reservation:
 
 def _plus(reservation: Reservation, size: int) -> Reservation:
     return replace(reservation, weight_bytes=reservation.weight_bytes + size)
-
-
-def _prompt_bytes(model: LoadedModel, prompt: Prompt) -> int:
-    return model.ready.footprint.peak_bytes(len(prompt.tokens), prompt.longest_span)
 
 
 def _present_need(host: ModelHost) -> Reservation:

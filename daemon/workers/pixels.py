@@ -14,7 +14,6 @@ import structlog
 import trio
 from trio.lowlevel import ParkingLot
 
-from ...models.plan import Media, Prompt
 from ...scheduler.protocol import Pixels
 from ..errors import RequestError, internal_error
 from ..generation.output import Generation
@@ -27,8 +26,8 @@ _log = structlog.get_logger()
 
 
 class ReserveTower(Protocol):
-    async def __call__(self, prompt: Prompt, media: Media, *, before_busy: bool) -> None:
-        """Returns when the worker has the memory to encode this image of the prompt."""
+    async def __call__(self, generation: Generation, key: bytes, *, before_busy: bool) -> None:
+        """Returns when the worker has the memory to encode this image of the request."""
 
 
 class PixelSender:
@@ -89,15 +88,17 @@ class PixelSender:
 
     async def _pixels_of(self, key: bytes, waits: trio.Nursery) -> bytes:
         """Nothing if every request with this image has ended, or now ends or waits for it."""
-        for generation in [each for each in self._requests if key in each.request.images]:
+        having = [each for each in self._requests if key in each.request.images]
+        # The worker does not say who needs it. If a begun reply does too, it will ask again.
+        for generation in [each for each in having if not _has_begun(each)] or having:
             if generation not in self._requests or generation in self.waiting:
                 continue
             try:
-                await self._reserve_tower(*_place_of(key, generation), before_busy=False)
+                await self._reserve_tower(generation, key, before_busy=False)
                 return await generation.request.images[key].pixels()
             except RequestError as error:
-                has_begun = any(choice.tokens for choice in generation.choices)
-                if has_begun and memory_will_come(error) and generation in self._requests:
+                may_wait = _has_begun(generation) and generation in self._requests
+                if may_wait and memory_will_come(error):
                     self.waiting[generation] = wait = trio.CancelScope()
                     self._resend(generation)
                     waits.start_soon(self._await_tower, generation, key, wait)
@@ -114,13 +115,12 @@ class PixelSender:
         _log.info("waiting for the vision tower's memory", request=generation.id)
         with wait:
             try:
-                await self._reserve_tower(*_place_of(key, generation), before_busy=True)
+                await self._reserve_tower(generation, key, before_busy=True)
             except RequestError as error:
                 self._end(generation, error)
         if self.waiting.pop(generation, None):
             self._resend(generation)
 
 
-def _place_of(key: bytes, generation: Generation) -> tuple[Prompt, Media]:
-    prompts = generation.request.prompts
-    return next((own, each) for own in prompts for each in own.media if each.hash == key)
+def _has_begun(generation: Generation) -> bool:
+    return any(choice.tokens for choice in generation.choices)

@@ -24,6 +24,7 @@ class Tower:
         self._model, self._changes, self._may_be_busy = model, changes, may_be_busy
         self.used_at = model.used_at
         self.has_room = True  # Beside the pinned models, with the least cache.
+        self.is_granted = False  # The caches have freed `tower_bytes`.
 
     async def unload_when_idle(self) -> NoReturn:
         model = self._model

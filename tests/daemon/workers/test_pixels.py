@@ -59,7 +59,7 @@ class Rig:
     async def drain(self):
         await trio.sleep(0.001)
 
-    async def reserve(self, prompt, media, *, before_busy):
+    async def reserve(self, generation, key, *, before_busy):
         self.model.tower_bytes = 100
 
     def submit(self, *names, new=(), is_bidirectional=False):
