@@ -139,7 +139,8 @@ def test_the_vision_tower_keeps_to_the_share():
     rig = Rig(0.25)
     rig.device.tower.pieces, rig.device.tower.piece_seconds = 500, 0.02
     prompt = Prompt([7] * 40, (Media(4, 20, b"a"),))
-    rig.model._submitted[-1] = None  # Stands for this request, which passes the pixels' sender by.
+    # Stands for this request, which passes the pixels' sender by.
+    rig.model._submitted[-1] = SimpleNamespace(request=SimpleNamespace(images={})), None
     rig.put(AddRequest(id=0, prompt=prompt, params=SamplingParams(max_tokens=1)))
     rig.until(lambda: rig.device.tower.encoded)
     assert rig.busy_seconds / rig.device.now == pytest.approx(0.25, rel=0.02)
