@@ -126,7 +126,7 @@ def test_a_model_is_pulled_used_pinned_and_removed(page, empty):
     show(page, "Models")
     button(model, "Remove").click()
     button(page.get_by_role("dialog"), "Remove").click()
-    expect(model.get_by_role("alert")).to_contain_text("pinned")
+    expect(model.get_by_role("alert")).to_contain_text("first run treadle models unpin")
     button(model, "Unpin").click()
     button(model, "Unload").click()
     expect(button(model, "Load")).to_be_enabled()
