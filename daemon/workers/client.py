@@ -176,7 +176,7 @@ class LoadedModel(ModelClient[Generation]):
             if not self._fits(choice, tokens, kv_bytes):
                 self._withdraw(choice)  # First, so that the worker saves its pages.
         self._set_grant(kv_bytes)
-        self._send([self._suspect] if self._suspect else self._unfinished())
+        self._send_held_back()
 
     def cache_needs(self, of: Generation | None = None) -> list[int]:
         return [
@@ -241,7 +241,7 @@ class LoadedModel(ModelClient[Generation]):
                     self.adapters.check(generation.request.preset or self.name, key)
                 except RequestError as error:
                     self.end(generation, error)
-        self._send([self._suspect] if self._suspect else self._unfinished())
+        self._send_held_back()
 
     def _deliver(self, sequence: _Sequence, output: Output) -> None:
         generation, choice = sequence
@@ -273,18 +273,17 @@ class LoadedModel(ModelClient[Generation]):
 
     def _resubmit(self) -> None:
         """Give the worker the next suspect alone or, with none left, everything."""
-        unfinished = self._unfinished()
-        suspects = (each for each in unfinished if each.choice.crashes >= CRASHES_OF_A_SUSPECT)
+        suspects = (e for e in self._unfinished() if e.choice.crashes >= CRASHES_OF_A_SUSPECT)
         self._suspect = next(suspects, None)
         if self._suspect:
             for _, choice in list(self._submitted.values()):
                 self._withdraw(choice)
-        self._send([self._suspect] if self._suspect else unfinished)
+        self._send_held_back()
 
     def _resend(self, generation: Generation) -> None:
         for choice in generation.choices:
             self._withdraw(choice)
-        self._send([self._suspect] if self._suspect else self._unfinished())
+        self._send_held_back()
 
     def _unfinished(self) -> list[_Sequence]:
         return [
@@ -293,6 +292,9 @@ class LoadedModel(ModelClient[Generation]):
             for choice in generation.choices
             if not choice.finish
         ]
+
+    def _send_held_back(self) -> None:
+        self._send([self._suspect] if self._suspect else self._unfinished())
 
     def _send(self, sequences: list[_Sequence]) -> None:
         for sequence in sequences:

@@ -1,12 +1,12 @@
 """What the daemon sends of an image, and when, against a worker that only listens."""
 
-from functools import wraps
 from types import SimpleNamespace
 
 import trio
-from trio.testing import MockClock, wait_all_tasks_blocked
+from trio.testing import wait_all_tasks_blocked
 
 from support.checkpoints import FIXTURES
+from support.in_trio import given_in_trio
 from treadle.cache.layout import Footprint, GroupSize
 from treadle.daemon.config.settings import Settings
 from treadle.daemon.errors import RequestError
@@ -44,7 +44,7 @@ PIXELS = bytes(range(250)) * 24_000
 
 
 class Rig:
-    def __init__(self):
+    def __init__(self, nursery):
         self.sent, self.decoded = [], []
         changes = trio.lowlevel.ParkingLot()
         self.model = LoadedModel("model", PROCESSOR, READY, Settings(), changes, self.reserve, None)
@@ -52,6 +52,8 @@ class Rig:
         self.model.grant(1000)
         self.model.attach(self, READY, None)
         self.sent.clear()
+        nursery.start_soon(self.model.pixels.send_forever, self)
+        nursery.start_soon(self.model.tower.unload_when_idle)
 
     def send(self, command):
         self.sent.append(command)
@@ -95,18 +97,7 @@ class Rig:
         ]
 
 
-def with_rig(test):
-    async def main():
-        rig = Rig()
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(rig.model.pixels.send_forever, rig)
-            nursery.start_soon(rig.model.tower.unload_when_idle)
-            await test(rig)
-            nursery.cancel_scope.cancel()
-
-    run = wraps(test)(lambda: trio.run(main, clock=MockClock(autojump_threshold=0)))
-    del run.__wrapped__  # Or pytest would look for a fixture.
-    return run
+with_rig = given_in_trio(Rig)
 
 
 @with_rig

@@ -1,13 +1,13 @@
 """A begun reply that needs its tower again, beside other models, with workers that only answer."""
 
-from functools import partial, wraps
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import trio
-from trio.testing import MockClock
 
 from support.checkpoints import FIXTURES
+from support.in_trio import given_in_trio
 from treadle.cache.layout import Footprint, GroupSize
 from treadle.daemon.config.settings import ModelSettings, Settings
 from treadle.daemon.errors import RequestError
@@ -108,15 +108,7 @@ class Machine:
         await self.memory.reserve(host, estimate_of(weight_bytes), at_start=False)
 
 
-def with_machine(test):
-    async def main():
-        async with trio.open_nursery() as nursery:
-            await test(Machine(nursery))
-            nursery.cancel_scope.cancel()
-
-    run = wraps(test)(lambda: trio.run(main, clock=MockClock(autojump_threshold=0)))
-    del run.__wrapped__  # Or pytest would look for a fixture.
-    return run
+with_machine = given_in_trio(Machine)
 
 
 def is_at_worker(generation):
